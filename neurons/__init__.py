@@ -1,0 +1,1 @@
+"""The miner and the validator: one round loop each."""

@@ -1,0 +1,5 @@
+"""The ecosystem's usual entry point. The metadata is in pyproject.toml."""
+
+from setuptools import setup
+
+setup()

@@ -1,0 +1,1 @@
+"""Codecs, the exact average and the outer step. Tensors in, tensors out."""

@@ -1,0 +1,1 @@
+"""A chain on loopback, behind the SDK's own `Substrate` seam."""

@@ -1,0 +1,1 @@
+"""A whole subnet on loopback, and the cheats that test it."""

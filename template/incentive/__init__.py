@@ -1,0 +1,1 @@
+"""Screening, signals, standings and weights. No network and no clock."""

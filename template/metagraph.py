@@ -1,0 +1,26 @@
+"""The subnet at one block, as plain values."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Neuron:
+    uid: int
+    hotkey: str
+    registered_at: int = 0
+    stake: float = 0.0
+    permit: bool = False
+    address: str | None = None  # "ip:port", as published on chain
+    weights_set_at: int = 0
+    commitment: bytes | None = None  # whatever its hotkey last committed; anyone's bytes, so not yet parsed
+    committed_at: int = 0
+
+
+@dataclass(frozen=True)
+class Metagraph:
+    block: int
+    owner: str  # the subnet owner's hotkey
+    neurons: tuple[Neuron, ...]
+
+    def find(self, hotkey: str) -> Neuron | None:
+        return next((neuron for neuron in self.neurons if neuron.hotkey == hotkey), None)

@@ -1,0 +1,1 @@
+"""What both neurons share: start-up, following seals, building one, shutdown."""

@@ -1,0 +1,293 @@
+"""Every message and digest that crosses a process boundary. docs/architecture.md says how they fit together."""
+
+import hashlib
+import json
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum, StrEnum
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import base58
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from template.errors import BadMessage, describe
+from template.spec import MAX_SPEC_BYTES, Digest, Spec
+
+VERSION = 1
+NO_DIGEST = "0" * 64
+PEER_ID_PREFIX = bytes.fromhex("002408011220")  # libp2p's wrapping of an Ed25519 public key
+
+Hotkey = Annotated[str, Field(pattern=r"^[1-9A-HJ-NP-Za-km-z]{46,48}$")]
+PeerId = Annotated[str, Field(pattern=r"^12D3KooW[1-9A-HJ-NP-Za-km-z]{44}$")]
+Signature = Annotated[str, Field(pattern=r"^([0-9a-f]{128})?$")]
+Count = Annotated[int, Field(ge=0, lt=2**32)]
+Uid = Annotated[int, Field(ge=0, lt=2**16)]
+Sign = Callable[[bytes], bytes]
+Verify = Callable[[str, bytes, bytes], bool]
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _canonical(fields: dict[str, Any]) -> bytes:
+    return json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Message(Record):
+    MAX_BYTES: ClassVar[int] = 4096
+    version: Literal[1] = 1
+
+    def encode(self) -> bytes:
+        return _canonical(self.model_dump(mode="json"))
+
+    @property
+    def digest(self) -> str:
+        return digest_of(self.encode())
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        """Parse anyone's bytes. Raises BadMessage."""
+        what = cls.__name__.lower()
+        if len(data) > cls.MAX_BYTES:
+            raise BadMessage(f"the {what} has {len(data)} bytes; the limit is {cls.MAX_BYTES}")
+        try:
+            return cls.model_validate_json(data)
+        except ValidationError as error:
+            if any(problem["loc"] == ("version",) for problem in error.errors()):
+                raise BadMessage(f"the {what} is not of version {VERSION}; one side must upgrade Waggle") from error
+            raise BadMessage(f"the {what} is malformed: {describe(error)}") from error
+
+
+class Signed(Message):
+    """A message that a hotkey vouches for.
+
+    The signature covers just the fields that were sent, so it still verifies once a later release has added
+    fields with defaults.
+    """
+
+    signer: Hotkey
+    signature: Signature = ""
+
+    def encode(self) -> bytes:
+        return _canonical(self.model_dump(mode="json", exclude_unset=True))
+
+    def _content(self) -> bytes:
+        fields = self.model_dump(mode="json", exclude_unset=True, exclude={"signature"})
+        return f"waggle/{type(self).__name__}/".encode() + _canonical(fields)
+
+    def signed(self, sign: Sign) -> Self:
+        complete = self.model_validate(self.model_dump(mode="json"))
+        return complete.model_copy(update={"signature": sign(complete._content()).hex()})
+
+    def verified(self, verify: Verify, signer: str) -> Self:
+        """Return the message if `signer` signed it. Raises BadMessage."""
+        if self.signer != signer or not verify(signer, self._content(), bytes.fromhex(self.signature)):
+            raise BadMessage(f"the {type(self).__name__.lower()} is not signed by hotkey {signer}")
+        return self
+
+
+class Kind(IntEnum):
+    UPDATE = 1
+    SEAL = 2
+
+
+@dataclass(frozen=True)
+class Commitment:
+    """What a neuron puts on chain: its peer ID, and the digest of its manifest or seal for one round."""
+
+    kind: Kind
+    round: int
+    peer_id: str
+    digest: str
+
+    LAYOUT: ClassVar[struct.Struct] = struct.Struct(">2sBBI32s32s")
+    MAGIC: ClassVar[bytes] = b"\xf7W"
+
+    def encode(self) -> bytes:
+        key = base58.b58decode(self.peer_id).removeprefix(PEER_ID_PREFIX)
+        return self.LAYOUT.pack(self.MAGIC, VERSION, self.kind, self.round, key, bytes.fromhex(self.digest))
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        """Parse anyone's bytes. Raises BadMessage."""
+        if len(data) != cls.LAYOUT.size or not data.startswith(cls.MAGIC):
+            raise BadMessage("the commitment is not in Waggle's format")
+        _, version, kind, number, key, digest = cls.LAYOUT.unpack(data)
+        if version != VERSION or kind not in list(Kind):
+            raise BadMessage(f"the commitment is of version {version} and kind {kind}, which this node does not know")
+        return cls(Kind(kind), number, base58.b58encode(PEER_ID_PREFIX + key).decode(), digest.hex())
+
+
+class Binding(Signed):
+    """A hotkey and a peer key, each vouching for the other."""
+
+    netuid: Uid
+    peer_id: PeerId
+    peer_signature: Signature
+
+
+class Charter(Signed):
+    """A spec, signed by the subnet's owner. Its digest names the run."""
+
+    MAX_BYTES = 2 * MAX_SPEC_BYTES
+    netuid: Uid
+    spec: Spec
+
+    @model_validator(mode="after")
+    def _portable(self) -> Self:
+        if not self.spec.portable:
+            raise ValueError("a signed spec names its inputs by digest, never by a local path")
+        return self
+
+
+class Shard(Record):
+    digest: Digest
+    size: int = Field(ge=1, le=1 << 26)
+    rows: int = Field(ge=1, le=1 << 16)
+
+
+class DataIndex(Message):
+    """Prepared data. Its digest names the data in a spec."""
+
+    MAX_BYTES = 1 << 26
+    tokenizer: str = Field(max_length=200)
+    vocab_size: int = Field(ge=2, le=1 << 24)
+    max_length: int = Field(ge=2, le=1 << 20)
+    train: tuple[Shard, ...] = Field(min_length=1)
+    validation: tuple[Shard, ...] = Field(min_length=1)
+
+    @property
+    def shards(self) -> tuple[Shard, ...]:
+        return self.train + self.validation
+
+
+class StateIndex(Message):
+    """The parts of a state. Its digest is the state hash."""
+
+    MAX_BYTES = 1 << 23
+    parts: tuple[Digest, ...]
+
+
+class Manifest(Signed):
+    """A miner's update for one round."""
+
+    MAX_BYTES = 1 << 23
+    run: Digest
+    round: Count
+    peer_id: PeerId
+    base: Digest
+    rows: Count
+    parts: tuple[Digest, ...]
+
+
+class Peer(Record):
+    uid: Uid
+    peer_id: PeerId
+    address: Annotated[str, Field(pattern=r"^[0-9a-f.:\[\]]{3,53}$")] | None = None
+
+    def __str__(self) -> str:
+        return f"UID {self.uid}"
+
+
+class Member(Record):
+    peer: Peer
+    manifest: Digest
+    scale: float = Field(gt=0)
+
+
+class Reducer(Record):
+    """A peer that averages the parts from `start` up to, but not including, `stop`."""
+
+    peer: Peer
+    start: Count
+    stop: Count
+
+
+class Seal(Signed):
+    """A validator's verdict on a round. Round 0's is the genesis seal, which names the initial state."""
+
+    MAX_BYTES = 1 << 23
+    run: Digest
+    start_block: Count
+    round: Count
+    steps: Count  # the outer steps behind `state_after`, which place it on the learning-rate schedule
+    parent: Digest | None
+    state_before: Digest
+    state_after: Digest
+    roster: tuple[Member, ...] = ()
+    parts: tuple[Digest, ...] = ()
+    reducers: tuple[Reducer, ...] = ()
+    tally: Digest | None = None  # this validator's receipts for the round before
+
+
+class Verdict(StrEnum):
+    MERGED = "merged"
+    HELD = "held"  # passed the screen, but the round's step was taken without it
+    NO_WORK = "no-work"
+    HARMFUL = "harmful"
+    INVALID = "invalid"
+    STALE = "stale"
+    WITHHELD = "withheld"
+    UNBOUND = "unbound"
+    ABSENT = "absent"
+
+
+class Receipt(Signed):
+    """One miner's line in a round's score log. Signals are None where nothing was measured."""
+
+    run: Digest
+    round: Count
+    uid: Uid
+    registered_at: Count
+    hotkey: Hotkey
+    peer_id: PeerId | None
+    verdict: Verdict
+    reason: str = Field(max_length=500)
+    manifest: Digest | None = None
+    rows: Count | None = None
+    norm: float | None = None
+    gain: float | None = None
+    gain_error: float | None = None
+    work: float | None = None
+    work_error: float | None = None
+    mean_gain: float
+    mean_work: float
+    proven: bool
+    weight: float = Field(ge=0, le=1)
+
+
+class Tally(Signed):
+    """All of one validator's receipts for a round, and what it takes to repeat their measurements."""
+
+    MAX_BYTES = 1 << 20
+    run: Digest
+    round: Count
+    base: Digest
+    rows_hash: Digest  # the block hash that seeded the miners' rows
+    deadline_hash: Digest
+    peer_id: PeerId
+    seed: Signature  # the validator's peer key's signature of `deadline_hash`
+    receipts: tuple[Digest, ...]
+
+
+class Request(Message):
+    """The one message that opens a stream: a greeting, a blob by digest, or a receipt by round and UID."""
+
+    hello: Binding | None = None
+    blob: Digest | None = None
+    receipt: tuple[Count, Uid] | None = None
+    wait: float = Field(0, ge=0, le=10)  # seconds that the server may wait for what it does not have yet
+
+
+class Status(IntEnum):
+    OK = 0
+    MISSING = 1
+    STRANGER = 2
+    BUSY = 3
+    MALFORMED = 4

@@ -1,0 +1,145 @@
+"""One operator's own business, from flags, then the environment, then `.env`. Never hashed, never sent."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, NoReturn, Self
+
+from pydantic import AliasChoices, Field, IPvAnyAddress, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from template.errors import WaggleError, describe, suggest
+from template.spec import AnyCase
+
+Port = Annotated[int, Field(ge=1, le=65535)]
+Positive = Annotated[int, Field(ge=1)]
+
+
+def option(flags: str, variables: str, default: Any, description: str) -> Any:
+    """A setting with its flags and its environment variables, each separated by spaces."""
+    return Field(
+        default,
+        validation_alias=AliasChoices(*variables.split()),
+        description=description,
+        json_schema_extra={"flags": flags, "variables": variables},
+    )
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise WaggleError(f"{message}. See --help.")
+
+
+class Options(BaseSettings):
+    """A group of settings that can read itself from a command line."""
+
+    model_config = SettingsConfigDict(
+        env_file=".env", env_file_encoding="utf-8-sig", env_ignore_empty=True, extra="ignore", frozen=True
+    )
+
+    @classmethod
+    def names(cls, kind: str) -> dict[str, list[str]]:
+        """Each field's "flags" or "variables"."""
+        extras: dict[str, Any] = {name: field.json_schema_extra for name, field in cls.model_fields.items()}
+        return {name: extra[kind].split() for name, extra in extras.items()}
+
+    @classmethod
+    def parse(cls, argv: Sequence[str], program: str = "waggle") -> Self:
+        """Raises WaggleError for a flag or a value that is wrong or missing."""
+        flags, variables = cls.names("flags"), cls.names("variables")
+        parser = _Parser(prog=program, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+        for name, field in cls.model_fields.items():
+            takes: dict[str, Any] = {"action": "store_true"} if field.annotation is bool else {"metavar": "X"}
+            usual = f" Default: {field.default}." if not field.is_required() and field.default else ""
+            text = f"{field.description}{usual} [{variables[name][0]}]"
+            parser.add_argument(*flags[name], dest=variables[name][0], help=text, **takes)
+        given, unknown = parser.parse_known_args(argv)
+        if unknown:
+            flag = unknown[0].partition("=")[0]
+            raise WaggleError(f"There is no flag {flag}. {suggest(flag, (f for fs in flags.values() for f in fs))}")
+        labels = {v: f"{flags[name][0]} (or {v})" for name in flags for v in variables[name]}
+        try:
+            return cls(**cls._given(vars(given)))
+        except UnicodeDecodeError as error:
+            raise WaggleError(".env is not UTF-8 text. Save it as UTF-8.") from error
+        except ValidationError as error:
+            raise WaggleError(describe(error, lambda key: labels.get(key.upper(), key)) + ". See --help.") from error
+
+    @classmethod
+    def _given(cls, flags: dict[str, Any]) -> dict[str, Any]:
+        if "NETWORK" in flags:  # a network named by flag also beats an endpoint from the environment
+            flags.setdefault("CHAIN_ENDPOINT", None)
+        return flags
+
+
+class Account(Options):
+    """Whose hotkey, on which subnet."""
+
+    netuid: Annotated[int, Field(ge=1, lt=4096)] = option("--netuid", "NETUID", ..., "The subnet's number.")
+    wallet_name: str = option("--wallet.name", "WALLET_NAME BT_WALLET", "default", "The wallet.")
+    wallet_hotkey: str = option("--wallet.hotkey", "WALLET_HOTKEY BT_WALLET_HOTKEY", "default", "Its hotkey.")
+    wallet_path: Path = option(
+        "--wallet.path", "WALLET_PATH BT_WALLET_PATH", Path("~/.bittensor/wallets"), "The folder of wallets."
+    )
+    network: Annotated[str | None, AnyCase] = option(
+        "--subtensor.network", "NETWORK BT_NETWORK", None, "finney (mainnet), test or local."
+    )
+    chain_endpoint: str | None = option(
+        "--subtensor.chain_endpoint", "CHAIN_ENDPOINT", None, "A ws://, wss:// or devnet:// URL, in place of a network."
+    )
+
+    @property
+    def endpoint(self) -> str:
+        """The chain to use. There is no default, so a typing slip never lands on mainnet."""
+        if chosen := self.chain_endpoint or self.network:
+            return chosen
+        raise WaggleError("No chain is named. Pass --subtensor.network test (or finney), or set NETWORK in .env.")
+
+
+class Compute(Options):
+    """How this machine trains. None of it changes a result by more than rounding."""
+
+    device: Annotated[str, AnyCase] = option(
+        "--neuron.device", "WAGGLE_DEVICE", "auto", "cpu, cuda, cuda:N, or auto for CUDA when present."
+    )
+    threads: Positive | None = option("--neuron.threads", "WAGGLE_THREADS", None, "CPU threads; all cores if unset.")
+    micro_batch: Positive = option("--neuron.micro_batch", "WAGGLE_MICRO_BATCH", 16, "Rows in one forward pass.")
+
+
+class Settings(Account, Compute):
+    """Everything that a neuron can be told."""
+
+    ip: IPvAnyAddress = option("--axon.ip", "AXON_IP", "0.0.0.0", "The address to listen on.")
+    port: Port = option("--axon.port --dht.port", "AXON_PORT", 8091, "The TCP port to listen on.")
+    external_ip: IPvAnyAddress | None = option(
+        "--axon.external_ip --dht.ip", "AXON_EXTERNAL_IP", None, "The address to publish; this machine's if public."
+    )
+    external_port: Port | None = option(
+        "--axon.external_port", "AXON_EXTERNAL_PORT", None, "The port to publish, if it is mapped."
+    )
+    initial_peers: str | None = option(
+        "--neuron.initial_peers",
+        "WAGGLE_INITIAL_PEERS",
+        None,
+        "Multiaddresses, separated by commas, that replace those peers' published addresses.",
+    )
+    dir: Path | None = option(
+        "--neuron.dir", "WAGGLE_DIR", None, "For logs and state; ~/.waggle/NETUID/HOTKEY if unset."
+    )
+    charter: Path | None = option(
+        "--neuron.charter", "WAGGLE_CHARTER", None, "Validators: the owner's signed spec, to start its run."
+    )
+    data: Path | None = option("--neuron.data", "WAGGLE_DATA", None, "The run's prepared shards, if you have them.")
+    batch: Positive | None = option(
+        "--neuron.batch", "WAGGLE_BATCH", None, "Miners: rows in a step, up to the spec's max_batch."
+    )
+    keep_rounds: Annotated[int, Field(ge=2)] = option(
+        "--neuron.keep_rounds", "WAGGLE_KEEP_ROUNDS", 3, "Rounds whose updates and states stay on disk."
+    )
+    last_round: Positive | None = option("--neuron.last_round", "WAGGLE_LAST_ROUND", None, "Exit after this round.")
+    disable_set_weights: bool = option(
+        "--neuron.disable_set_weights", "WAGGLE_DISABLE_SET_WEIGHTS", False, "Validators: score, but set no weights."
+    )
+    debug: bool = option("--logging.debug", "WAGGLE_DEBUG", False, "Log each transfer.")
+    trace: bool = option("--logging.trace", "WAGGLE_TRACE", False, "Log hivemind's own detail as well.")
+    wandb_off: bool = option("--wandb.off", "WANDB_OFF", False, "Accepted for habit's sake: nothing is sent to W&B.")

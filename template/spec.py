@@ -1,0 +1,176 @@
+"""A run's spec: everything that all nodes must agree on. docs/spec.md lists each field."""
+
+import tomllib
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from template.errors import WaggleError, describe, suggest
+
+MAX_SPEC_BYTES = 64 * 1024
+SHIPPED = Path(str(files("template"))) / "runs"
+
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+ConfigValue = bool | int | float | str
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        lowered = {key.lower(): value for key, value in given.items()}
+        if len(lowered) < len(given):
+            raise ValueError("two keys differ only in letter case. Keep one.")
+        for key in lowered.keys() - cls.model_fields.keys():
+            raise ValueError(f"there is no field {key[:40]!r}. {suggest(key, cls.model_fields)}")
+        return lowered
+
+
+class Model(Section):
+    architecture: Annotated[str, AnyCase, Field(pattern=r"^[a-z0-9_-]{1,64}$")]
+    config: dict[str, ConfigValue | dict[str, ConfigValue]] = {}
+
+
+class Data(Section):
+    corpus: Annotated[Literal["python"], AnyCase] | None = None
+    path: str | None = None
+    digest: Digest | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.corpus and self.path:
+            raise ValueError("give corpus or path, not both")
+        return self
+
+
+class Inner(Section):
+    optimizer: Annotated[Literal["muon", "adamw"], AnyCase] = "muon"
+    lr: float = Field(gt=0, le=1)
+    steps: int = Field(ge=1, le=10_000)
+    batch: int = Field(ge=1, le=65_536)
+    max_batch: int = Field(ge=1, le=65_536)
+    momentum: Fraction = 0.9
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    epsilon: float = Field(1e-8, gt=0)
+    weight_decay: float = Field(0.0, ge=0, le=1)
+    decay_exempt: tuple[Annotated[Literal["vectors", "embeddings"], AnyCase], ...] = ("vectors", "embeddings")
+    clip: float = Field(1.0, ge=0)
+
+    @model_validator(mode="after")
+    def _batch_fits(self) -> Self:
+        if self.batch > self.max_batch:
+            raise ValueError(f"batch ({self.batch}) is over max_batch ({self.max_batch}). Raise max_batch.")
+        return self
+
+    @property
+    def max_rows(self) -> int:
+        """The most rows that a miner may claim in a round."""
+        return self.steps * self.max_batch
+
+
+class Schedule(Section):
+    shape: Annotated[Literal["constant", "cosine", "linear", "wsd"], AnyCase] = "constant"
+    warmup_steps: int = Field(0, ge=0)
+    decay_share: float = Field(0.2, gt=0, le=1)
+    floor: float = Field(0.1, ge=0, le=1)
+
+
+class Outer(Section):
+    lr: float = Field(1.0, gt=0, le=10)
+    momentum: Fraction = 0.7
+
+
+class Codec(Section):
+    name: Annotated[Literal["quant", "dense"], AnyCase] = "quant"
+    bits: int
+
+    @model_validator(mode="after")
+    def _bits_exist(self) -> Self:
+        allowed = {"quant": (2, 4, 8), "dense": (16, 32)}[self.name]
+        if self.bits not in allowed:
+            raise ValueError(f"the {self.name} codec has no {self.bits}-bit form. Set bits to one of {allowed}.")
+        return self
+
+
+class Codecs(Section):
+    update: Codec = Codec(bits=2)
+    average: Codec = Codec(bits=4)
+    part_size: int = Field(1 << 20, ge=64, le=1 << 23, multiple_of=64)
+
+
+class Timing(Section):
+    """The blocks in each phase. The least values leave room for finality, which runs about three blocks late."""
+
+    train: int = Field(12, ge=6)
+    reveal: int = Field(3, ge=1)
+    screen: int = Field(9, ge=5)
+    reduce: int = Field(6, ge=2)
+
+    @property
+    def blocks(self) -> int:
+        return self.train + self.reveal + self.screen + self.reduce
+
+    @model_validator(mode="after")
+    def _within_history(self) -> Self:
+        if self.blocks > 200:
+            raise ValueError(f"a round of {self.blocks} blocks outlasts a lite node's history. Keep it within 200.")
+        return self
+
+
+class Scoring(Section):
+    step: float = Field(0.25, gt=0, le=1)
+    fresh_rows: int = Field(64, ge=8, le=65_536)
+    own_rows: int = Field(64, ge=8, le=65_536)
+    validation_rows: int = Field(128, ge=8, le=65_536)
+    window: int = Field(12, ge=2, le=256)
+    min_stake_share: float = Field(0.05, ge=0, le=1)
+
+
+class Spec(Section):
+    version: Literal[1] = 1
+    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")
+    rounds: int = Field(ge=1, le=10**7)
+    seed: int = Field(0, ge=0, lt=2**32)
+    model: Model
+    data: Data = Data()
+    inner: Inner
+    schedule: Schedule = Schedule()
+    outer: Outer = Outer()
+    codec: Codecs = Codecs()
+    timing: Timing = Timing()
+    scoring: Scoring = Scoring()
+
+    @property
+    def portable(self) -> bool:
+        """Whether the spec means the same on every machine, and so may cross the network."""
+        return self.data == Data(digest=self.data.digest) and self.data.digest is not None
+
+
+def load_spec(name: str) -> Spec:
+    """Read a TOML file, or a shipped spec by its name. Paths in it are relative to the file."""
+    shipped = {path.stem: path for path in SHIPPED.glob("*.toml")}
+    path = Path(name) if Path(name).is_file() else shipped.get(name.lower())
+    if path is None:
+        raise WaggleError(f"{name} is neither a spec file nor a shipped run. {suggest(name, shipped)}")
+    if path.stat().st_size > MAX_SPEC_BYTES:
+        raise WaggleError(f"{path} is over {MAX_SPEC_BYTES // 1024} KiB, the limit for a spec. Is it the right file?")
+    try:
+        spec = Spec.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except UnicodeDecodeError as error:
+        raise WaggleError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise WaggleError(f"{path} is not valid TOML: {error}. Correct it there.") from error
+    except ValidationError as error:
+        raise WaggleError(f"{path}: {describe(error)} (docs/spec.md lists every field)") from error
+    if spec.data.path is None:
+        return spec
+    data = spec.data.model_copy(update={"path": str(path.parent / Path(spec.data.path).expanduser())})
+    return spec.model_copy(update={"data": data})

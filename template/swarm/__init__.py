@@ -1,0 +1,1 @@
+"""Peers over hivemind: identity, bindings, fetching blobs and the all-reduce."""

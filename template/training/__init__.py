@@ -1,0 +1,1 @@
+"""Models, data, the inner loop and evaluation. Knows nothing of the chain or the swarm."""

@@ -1,0 +1,91 @@
+"""The inner optimisers and the learning-rate schedule."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from template.spec import Inner, Spec
+from template.training.model import embedding_ids
+
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # the Muon paper's coefficients
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Push the singular values of each matrix in a [count, rows, columns] stack towards 1."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x = x.bfloat16() if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False) else x
+    a, b, c = NEWTON_SCHULZ
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return (x.mT if tall else x).to(matrices.dtype)
+
+
+class Muon(torch.optim.Optimizer):
+    """Muon, scaled so that it shares AdamW's learning rate.
+
+    `torch.optim.Muon` always works in bf16, which crawls on CPUs that lack it. This one keeps fp32 there, and
+    takes matrices of one shape together.
+    """
+
+    def __init__(self, groups: Iterable[dict[str, Any]], lr: float, momentum: float) -> None:
+        super().__init__(groups, {"lr": lr, "momentum": momentum, "weight_decay": 0.0})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    by_shape[parameter.shape].append(parameter)
+            for shape, parameters in by_shape.items():
+                directions = orthogonalize(torch.stack([self._look_ahead(p, group["momentum"]) for p in parameters]))
+                for parameter, direction in zip(parameters, directions, strict=True):
+                    parameter.mul_(1 - group["lr"] * group["weight_decay"])
+                    parameter.add_(direction, alpha=-group["lr"] * 0.2 * math.sqrt(max(shape)))
+
+    def _look_ahead(self, parameter: Tensor, momentum: float) -> Tensor:
+        assert parameter.grad is not None
+        state = self.state[parameter]
+        if not state:
+            state["average"] = torch.zeros_like(parameter)
+        return parameter.grad.lerp(state["average"].lerp_(parameter.grad, 1 - momentum), momentum)
+
+
+def make_optimizers(model: nn.Module, inner: Inner) -> list[torch.optim.Optimizer]:
+    """Muon for hidden matrices if the spec asks for it, and AdamW for everything else."""
+    embeddings = embedding_ids(model)
+    kinds = defaultdict(list)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            shape = {0: "vectors", 1: "vectors", 2: "matrices"}.get(parameter.ndim, "stacks")
+            kinds["embeddings" if id(parameter) in embeddings else shape].append(parameter)
+    groups = {
+        kind: {"params": parameters, "weight_decay": 0.0 if kind in inner.decay_exempt else inner.weight_decay}
+        for kind, parameters in kinds.items()
+    }
+    optimizers: list[torch.optim.Optimizer] = []
+    if inner.optimizer == "muon" and "matrices" in groups:
+        optimizers.append(Muon([groups.pop("matrices")], inner.lr, inner.momentum))
+    if groups:
+        optimizers.append(torch.optim.AdamW(list(groups.values()), inner.lr, inner.betas, inner.epsilon))
+    return optimizers
+
+
+def learning_rate(spec: Spec, step: int) -> float:
+    """The rate at inner step `step`, counted from 0 over the whole run. Past the run's length it stays level."""
+    schedule, total = spec.schedule, spec.rounds * spec.inner.steps
+    if step < schedule.warmup_steps:
+        return spec.inner.lr * (step + 1) / schedule.warmup_steps
+    if schedule.shape == "constant":
+        return spec.inner.lr
+    start = max(schedule.warmup_steps, total * (1 - schedule.decay_share) if schedule.shape == "wsd" else 0)
+    done = min(1.0, max(0.0, (step - start) / max(1, total - start)))
+    left = (1 + math.cos(math.pi * done)) / 2 if schedule.shape == "cosine" else 1 - done
+    return spec.inner.lr * (schedule.floor + (1 - schedule.floor) * left)

@@ -1,0 +1,1 @@
+"""Turning a user's files into shuffled token shards."""
