@@ -91,6 +91,12 @@ def winner(metagraph: Metagraph, calendar: Calendar, min_stake_share: float) -> 
     return max(candidates, key=lambda claim: claim.commitment.round, default=None)
 
 
+def leader(metagraph: Metagraph, calendar: Calendar, min_stake_share: float) -> Claim | None:
+    """The best-ranked validator that committed a seal within the last round's length, on time or not."""
+    since = metagraph.block - calendar.timing.blocks
+    return next((c for c in claims(metagraph, min_stake_share) if c.has_seal and c.neuron.committed_at > since), None)
+
+
 def should_seal(metagraph: Metagraph, hotkey: str, round_number: int, min_stake_share: float) -> bool:
     """Whether `hotkey` is among the three best-ranked validators that are live, which means sealed of late."""
     live = {

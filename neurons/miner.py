@@ -1,0 +1,110 @@
+"""The miner: trains on its own rows, commits to its update, and averages with the others."""
+
+import asyncio
+import logging
+import sys
+from collections.abc import Sequence
+
+from template.chain.keys import verify
+from template.consensus import COMMIT_MARGIN, Round
+from template.errors import BadMessage, Setback, WaggleError
+from template.node.follower import Follower
+from template.node.node import Node, launch, surviving
+from template.node.run import validator_peers
+from template.protocol import Commitment, Kind, Manifest, digest_of
+from template.report.journal import SCORES_FILE, append_lines
+from template.storage.blobs import round_shelf
+from template.swarm.client import together
+from template.training.job import Job, Strategy, Update, train
+
+log = logging.getLogger("neurons.miner")
+
+
+class Miner:
+    follower: Follower
+
+    def __init__(self, node: Node, strategy: Strategy = train) -> None:
+        self.node, self.strategy = node, strategy
+
+    async def run(self) -> None:
+        if not await self.node.publish_address():
+            log.warning("No public address was found, so this miner only calls out. Set --axon.external_ip to reduce.")
+        self.follower = await Follower.join(self.node)
+        async for round_ in self.follower.rounds():
+            with surviving(f"take part in round {round_.number}"):
+                update = await self.train(round_)
+                blobs = await self.commit(round_, update)
+                await self.reveal(round_, blobs)
+            with surviving(f"follow round {round_.number}"):
+                await self.follower.follow(round_)  # waits for the seal, all-reduces and steps
+                await self.log_receipt(round_)
+            await self.follower.finish(round_)
+
+    async def train(self, round_: Round) -> Update:
+        node, run = self.node, self.follower.run
+        batch = node.settings.batch or run.spec.inner.batch
+        if batch > run.spec.inner.max_batch:
+            raise WaggleError(f"--neuron.batch is {batch}, and the run allows {run.spec.inner.max_batch}. Lower it.")
+        if await node.chain.block() >= round_.commit - COMMIT_MARGIN:
+            raise Setback("its training phase is over")
+        async with node.chain.deadline(round_.commit - COMMIT_MARGIN) as passed:
+            job = Job(
+                learner=run.learner,
+                dataset=run.dataset,
+                weights=self.follower.state.weights,
+                round=round_.number,
+                outer_steps=self.follower.seal.steps,
+                rows_hash=await node.chain.block_hash(round_.rows_block),
+                hotkey=node.wallet.hotkey,
+                batch=batch,
+                out_of_time=passed.is_set,
+            )
+            update = await asyncio.to_thread(self.strategy, job)
+        loss = "" if update.loss is None else f" at loss {update.loss:.4f}"
+        log.info("Round %d: trained %d rows%s", round_.number, update.rows, loss)
+        return update
+
+    async def commit(self, round_: Round, update: Update) -> list[bytes]:
+        """Commit to the update on chain, and return its blobs, which are not served yet."""
+        node, run = self.node, self.follower.run
+        # Validators need this node's binding and, if it is behind NAT, a connection to call back on.
+        greetings = together(node.swarm.greet(peer, node.chain.block_time / 2) for peer in validator_peers(node))
+        parts, _ = await asyncio.gather(asyncio.to_thread(run.layout.encode_update, update.delta), greetings)
+        manifest = Manifest(
+            signer=node.wallet.hotkey,
+            run=run.digest,
+            round=round_.number,
+            peer_id=node.swarm.peer_id,
+            base=self.follower.state.hash,
+            rows=update.rows,
+            parts=tuple(map(digest_of, parts)),
+        ).signed(node.wallet.sign)
+        commitment = Commitment(Kind.UPDATE, round_.number, node.swarm.peer_id, manifest.digest)
+        await node.chain.commit(node.wallet, commitment.encode())
+        return [manifest.encode(), *parts]
+
+    async def reveal(self, round_: Round, blobs: Sequence[bytes]) -> None:
+        """Serve the update once the commit deadline is final, when no one can copy it into this round."""
+        await self.node.chain.wait_for(round_.commit)
+        for blob in blobs:
+            await asyncio.to_thread(self.node.blobs.put, blob, round_shelf(round_.number))
+
+    async def log_receipt(self, round_: Round) -> None:
+        node, seal, sealer = self.node, self.follower.seal, self.follower.sealer
+        if seal.round != round_.number:
+            return
+        receipt = await node.swarm.receipt(sealer, round_.number, node.me.uid, node.chain.block_time)
+        if (receipt.verified(verify, seal.signer).round, receipt.uid) != (round_.number, node.me.uid):
+            raise BadMessage(f"{sealer} sent another receipt than the one asked for")
+        append_lines(node.folder / SCORES_FILE, [receipt.encode()])
+        log.info(
+            "Round %d: weight %.3f from %s, %s: %s", seal.round, receipt.weight, sealer, receipt.verdict, receipt.reason
+        )
+
+
+def main(argv: Sequence[str], strategy: Strategy = train) -> None:
+    launch("miner", lambda node: Miner(node, strategy).run(), argv)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,75 @@
+"""The ledger in the shapes that the real chain's storage and runtime API decode to."""
+
+from typing import Any
+
+from template.chain.local.ledger import Ledger, Rejected
+
+GENESIS_MS = 1_700_000_000_000
+
+
+def query(ledger: Ledger, name: str, params: list[Any], block_hash: str | None) -> Any:
+    (block, slots), rules = ledger.at(block_hash), ledger.rules
+    if name == "Uids":
+        return next((uid for uid, slot in enumerate(slots) if slot.hotkey == params[1]), None)
+    values = {
+        "BlocksSinceLastStep": block % rules.tempo,
+        "CommitRevealWeightsEnabled": rules.commit_reveal,
+        "LastEpochBlock": block - block % rules.tempo,
+        "LastUpdate": [slot.last_update for slot in slots],
+        "MaxWeightsLimit": 65535,
+        "MinAllowedWeights": rules.min_weights,
+        "PendingEpochAt": 0,
+        "RevealPeriodEpochs": 1,
+        "SubnetEpochConsensus": "Yuma",
+        "SubnetEpochIndex": block // rules.tempo,
+        "Tempo": rules.tempo,
+        "WeightsSetRateLimit": rules.weights_interval,
+    }
+    if name not in values:
+        raise Rejected(f"StorageFunctionNotFound: the local chain has no {name}")
+    return values[name]
+
+
+def query_map(ledger: Ledger, name: str, params: list[Any], block_hash: str | None) -> list[tuple[Any, Any]]:
+    slots = ledger.at(block_hash)[1] if params == [ledger.rules.netuid] else ()
+    if name == "CommitmentOf":
+        return [(slot.hotkey, slot.commitment) for slot in slots if slot.commitment]
+    if name == "Weights":
+        return [(uid, slot.weights) for uid, slot in enumerate(slots) if slot.weights]
+    raise Rejected(f"StorageFunctionNotFound: the local chain has no {name}")
+
+
+def runtime_call(ledger: Ledger, name: str, params: list[Any], block_hash: str | None) -> dict[str, Any] | None:
+    if name != "get_metagraph":
+        raise Rejected(f"MethodNotFound: the local chain has no {name}")
+    (block, slots), rules = ledger.at(block_hash), ledger.rules
+    if params != [rules.netuid]:
+        return None
+    return {
+        "netuid": rules.netuid,
+        "block": block,
+        "tempo": rules.tempo,
+        "last_step": block - block % rules.tempo,
+        "blocks_since_last_step": block % rules.tempo,
+        "owner_hotkey": slots[0].hotkey,
+        "owner_coldkey": slots[0].coldkey,
+        "network_registered_at": 0,
+        "num_uids": len(slots),
+        "max_uids": rules.max_uids,
+        "hotkeys": [slot.hotkey for slot in slots],
+        "coldkeys": [slot.coldkey for slot in slots],
+        "axons": [slot.axon for slot in slots],
+        "validator_permit": [slot.permit for slot in slots],
+        "last_update": [slot.last_update for slot in slots],
+        "block_at_registration": [slot.registered_at for slot in slots],
+        "total_stake": [slot.stake for slot in slots],
+    }
+
+
+def get_block(ledger: Ledger, block: int) -> dict[str, Any] | None:
+    """Headers outlive the state that is pruned."""
+    if not 0 <= block <= ledger.head:
+        return None
+    now = GENESIS_MS + round(block * ledger.rules.block_time * 1000)
+    stamp = {"call": {"call_module": "Timestamp", "call_args": [{"value": now}]}}
+    return {"header": {"number": block, "hash": ledger.hash_of(block)}, "extrinsics": [stamp]}

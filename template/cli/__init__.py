@@ -1,0 +1,25 @@
+"""The `waggle` command. Each command imports what it needs when it runs, so that light ones start without torch."""
+
+import typer
+
+from template.cli import data, devnet, neurons, scores
+from template.process import refusals
+
+app = typer.Typer(
+    help="Train one language model with strangers, on Bittensor.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(devnet.devnet)
+app.command(context_settings=neurons.OWN_FLAGS)(neurons.miner)
+app.command(context_settings=neurons.OWN_FLAGS)(neurons.validator)
+app.command()(scores.scores)
+app.add_typer(data.app, name="data")
+app.add_typer(neurons.run_app, name="run")
+
+
+def main() -> None:
+    with refusals():
+        app(prog_name="waggle")

@@ -1,0 +1,78 @@
+"""A devnet's neurons as processes."""
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from template.settings import Settings
+
+OUTPUT_FILE = "output.log"
+GRACE_SECONDS = 10
+
+
+class Member(BaseModel):
+    """One line of nodes.json."""
+
+    version: Literal[1] = 1
+    name: str
+    role: Literal["miner", "validator"]
+    cheat: str | None = None
+    dir: Path
+    uid: int = 0
+    hotkey: str = ""
+    peer_id: str = ""
+    pid: int = 0
+    argv: list[str] = []
+
+
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """A loopback port that the system gives to no one else, and on which a neuron's daemon can still listen."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+async def _stop(process: asyncio.subprocess.Process) -> None:
+    with suppress(ProcessLookupError, TimeoutError):
+        process.terminate()
+        await asyncio.wait_for(process.wait(), GRACE_SECONDS)
+    if process.returncode is None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        await process.wait()
+
+
+@asynccontextmanager
+async def running(members: Sequence[Member]) -> AsyncIterator[list[asyncio.subprocess.Process]]:
+    """Start each member in a session of its own, and stop them all on the way out."""
+    # The operator's settings for a live subnet must not reach these neurons, from the environment or from `.env`.
+    settings = {name for names in Settings.names("variables").values() for name in names}
+    environment = {name: value for name, value in os.environ.items() if name.upper() not in settings}
+    processes: list[asyncio.subprocess.Process] = []
+    try:
+        for member in members:
+            with (member.dir / OUTPUT_FILE).open("ab") as output:
+                process = await asyncio.create_subprocess_exec(
+                    *member.argv,
+                    stdin=asyncio.subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    cwd=member.dir,
+                    env=environment,
+                    start_new_session=True,
+                )
+            processes.append(process)
+            member.pid = process.pid
+        yield processes
+    finally:
+        await asyncio.gather(*map(_stop, processes))

@@ -1,0 +1,147 @@
+"""A neuron's start-up and shutdown: its wallet, folder, chain and place in the swarm."""
+
+import logging
+import os
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import filelock
+
+from template import __version__
+from template.chain.client import Chain
+from template.chain.keys import Wallet, open_wallet
+from template.errors import BadMessage, Setback, WaggleError
+from template.metagraph import Metagraph, Neuron
+from template.process import refusals, run_until_stopped
+from template.report.logs import start_logging
+from template.settings import Settings
+from template.storage.blobs import PUBLIC, Blobs
+from template.swarm.client import Swarm
+from template.swarm.identity import Identity
+from template.swarm.link import Link, join_address, parse_peers
+from template.swarm.peers import PeerMap
+from template.swarm.server import Server
+from template.training.dataset import SHARD_FOLDER, Dataset
+from template.training.learner import pick_device
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def surviving(what: str) -> Iterator[None]:
+    """Log a failure of the chain or of a peer, and go on."""
+    try:
+        yield
+    except (Setback, BadMessage) as error:
+        log.warning("Could not %s: %s", what, error)
+
+
+@dataclass
+class Node:
+    settings: Settings
+    folder: Path
+    wallet: Wallet
+    identity: Identity
+    chain: Chain
+    swarm: Swarm
+    server: Server
+    metagraph: Metagraph  # the last one looked at
+    stopping: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def blobs(self) -> Blobs:
+        return self.swarm.blobs
+
+    @property
+    def me(self) -> Neuron:
+        """Raises Setback once the hotkey has lost its UID."""
+        if (neuron := self.metagraph.find(self.wallet.hotkey)) is None:
+            raise Setback(f"the hotkey is no longer registered on subnet {self.chain.netuid}; register it again")
+        return neuron
+
+    async def look(self, block: int | None = None) -> Metagraph:
+        """Wait for `block`, and read the metagraph as it stood then. With no block, as it stands now."""
+        if block is not None:
+            await self.chain.wait_for(block)
+        self.metagraph = await self.chain.metagraph(block)
+        self.swarm.peers.update(self.metagraph)
+        return self.metagraph
+
+    async def publish_address(self) -> bool:
+        """Put this node's address on the metagraph. False if it has none that others can call."""
+        ip = self.settings.external_ip or await self.swarm.link.public_ip()
+        if ip is None:
+            return False
+        port = self.settings.external_port or self.settings.port
+        if self.me.address != join_address(ip, port):
+            with surviving("publish this node's address"):
+                await self.chain.publish_address(self.wallet, str(ip), port)
+        return True
+
+
+@contextmanager
+def _sole_use(folder: Path) -> Iterator[None]:
+    lock, pid = filelock.FileLock(folder / "lock", blocking=False), folder / "pid"
+    try:
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise WaggleError(f"Process {pid.read_text()} already runs a neuron in {folder}. Stop it first.") from error
+    pid.write_text(str(os.getpid()))
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _open_blobs(folder: Path, data: Path | None) -> Blobs:
+    blobs = Blobs(folder / "blobs")
+    if data is not None:
+        blobs.put(Dataset.open(data).index.encode(), PUBLIC)
+        blobs.include(data / SHARD_FOLDER)
+    return blobs
+
+
+@asynccontextmanager
+async def start_node(settings: Settings) -> AsyncIterator[Node]:
+    """Whatever can be checked without the network is checked first. Raises WaggleError."""
+    endpoint, wallet, device = settings.endpoint, open_wallet(settings), pick_device(settings.device)
+    overrides = parse_peers(settings.initial_peers) if settings.initial_peers else {}
+    folder = (settings.dir or Path("~/.waggle", str(settings.netuid), wallet.hotkey)).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    with _sole_use(folder):
+        start_logging(folder, debug=settings.debug, trace=settings.trace)
+        identity, blobs = Identity(folder / "peer.key"), _open_blobs(folder, settings.data)
+        async with Chain.connect(endpoint, settings.netuid) as chain:
+            metagraph = await chain.metagraph()
+            if (me := metagraph.find(wallet.hotkey)) is None:
+                raise WaggleError(
+                    f"The hotkey {wallet.hotkey} is not registered on subnet {settings.netuid}. Register it with: btcli"
+                    f" subnets register --netuid {settings.netuid} -w {settings.wallet_name} -H {settings.wallet_hotkey}"
+                )
+            async with Link.listen(identity, settings.ip, settings.port) as link:
+                link.overrides = overrides
+                link.private_network = settings.external_ip is not None and not settings.external_ip.is_global
+                binding, peers = identity.bind(wallet, settings.netuid), PeerMap(settings.netuid, metagraph)
+                server, swarm = Server(binding, peers, blobs), Swarm(link, binding, peers, blobs)
+                await link.serve(server.answer)
+                log.info("Waggle %s: UID %d, peer %s, on %s, in %s", __version__, me.uid, swarm.peer_id, device, folder)
+                node = Node(settings, folder, wallet, identity, chain, swarm, server, metagraph)
+                try:
+                    yield node
+                finally:
+                    node.stopping.set()
+                    log.info("Stopping")
+
+
+def launch(role: str, life: Callable[[Node], Awaitable[None]], argv: Sequence[str]) -> None:
+    """Run a neuron as this process, until it ends or is told to stop."""
+
+    async def live(settings: Settings) -> None:
+        async with start_node(settings) as node:
+            await life(node)
+
+    with refusals():
+        run_until_stopped(live(Settings.parse(argv, role)))

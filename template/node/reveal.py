@@ -1,0 +1,92 @@
+"""A validator's collection of the updates that were committed for a round."""
+
+import asyncio
+from dataclasses import dataclass
+
+from template.chain.keys import verify
+from template.consensus import Round
+from template.errors import BadMessage, Setback
+from template.incentive.judge import Submission
+from template.incentive.screen import Refusal, check_manifest
+from template.metagraph import Neuron
+from template.node.follower import Follower
+from template.protocol import Commitment, Kind, Manifest, Peer, Verdict
+from template.storage.blobs import round_shelf
+from template.swarm.allreduce import manifest_size
+from template.swarm.client import together
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What one miner brought to a round."""
+
+    miner: Neuron
+    outcome: Submission | Refusal
+    peer: Peer | None = None  # set once both keys have vouched for it
+    manifest: Manifest | None = None
+    digest: str | None = None  # of the manifest's bytes, as committed
+
+
+class Reveal:
+    def __init__(self, follower: Follower, round_: Round, rows_hash: str) -> None:
+        self._node, self._run, self._base = follower.node, follower.run, follower.state.hash
+        self._round, self._rows_hash = round_, rows_hash
+        self._seconds = (round_.reveal - round_.commit) * self._node.chain.block_time
+
+    async def collect(self, miners: list[Neuron]) -> dict[int, Entry]:
+        """Every miner's entry, by UID. Each has the whole reveal phase to itself, whatever the others do."""
+        return {entry.miner.uid: entry for entry in await together(map(self._entry, miners))}
+
+    async def _entry(self, miner: Neuron) -> Entry:
+        peer = manifest = digest = None
+        try:
+            commitment = self._commitment(miner)
+            async with asyncio.timeout(self._seconds):
+                peer, digest = await self._bound_peer(miner, commitment.peer_id), commitment.digest
+                manifest = await self._manifest(miner, peer, digest)
+                outcome: Submission | Refusal = await self._submission(peer, manifest)
+        except Refusal as refusal:
+            outcome = refusal
+        except BadMessage as error:
+            outcome = Refusal(Verdict.INVALID, str(error))
+        except (Setback, TimeoutError) as error:
+            cause = str(error) or f"it took over {self._seconds:.0f} s"
+            outcome = Refusal(Verdict.WITHHELD, f"it committed an update and did not deliver it: {cause}")
+        return Entry(miner, outcome, peer, manifest, digest)
+
+    def _commitment(self, miner: Neuron) -> Commitment:
+        commitment = None if miner.commitment is None else Commitment.decode(miner.commitment)
+        if commitment is None or (commitment.kind, commitment.round) != (Kind.UPDATE, self._round.number):
+            raise Refusal(Verdict.ABSENT, f"it committed no update by block {self._round.commit}")
+        return commitment
+
+    async def _bound_peer(self, miner: Neuron, peer_id: str) -> Peer:
+        peer, swarm = Peer(uid=miner.uid, peer_id=peer_id, address=miner.address), self._node.swarm
+        if not swarm.peers.is_bound(miner.hotkey, peer_id):
+            await swarm.greet(peer)
+        if not swarm.peers.is_bound(miner.hotkey, peer_id):
+            raise Refusal(Verdict.UNBOUND, f"the peer {peer_id} that it named has not vouched for its hotkey")
+        return peer
+
+    async def _fetch(self, peer: Peer, digest: str, size: int) -> None:
+        await self._node.swarm.fetch(digest, size, [peer], self._seconds, round_shelf(self._round.number))
+
+    async def _manifest(self, miner: Neuron, peer: Peer, digest: str) -> Manifest:
+        await self._fetch(peer, digest, manifest_size(self._run.layout))
+        return Manifest.decode(self._node.blobs.get(digest)).verified(verify, miner.hotkey)
+
+    async def _submission(self, peer: Peer, manifest: Manifest) -> Submission:
+        run, number, layout = self._run, self._round.number, self._run.layout
+        check_manifest(
+            manifest,
+            run=run.digest,
+            round_number=number,
+            peer_id=peer.peer_id,
+            base=self._base,
+            inner=run.spec.inner,
+            parts=len(layout),
+        )
+        sizes = map(layout.update.size, layout.counts)
+        await together(self._fetch(peer, digest, size) for digest, size in zip(manifest.parts, sizes, strict=True))
+        claimed = run.dataset.stream(run.spec, self._rows_hash, manifest.signer, number)[: manifest.rows]
+        return Submission(claimed, lambda index: self._node.blobs.get(manifest.parts[index]))

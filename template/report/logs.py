@@ -1,0 +1,31 @@
+"""A neuron's readable log."""
+
+import logging
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+LOG_FILE = "neuron.log"
+
+
+def as_text(text: str) -> str:
+    """Spell out line breaks, escape codes and the like, so that a peer's words cannot act on a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return as_text(super().formatMessage(record))
+
+
+def start_logging(folder: Path, *, debug: bool = False, trace: bool = False) -> None:
+    """Log to standard error and to a rotating file in `folder`."""
+    file = RotatingFileHandler(folder / LOG_FILE, maxBytes=20 << 20, backupCount=5, encoding="utf-8")
+    handlers = [logging.StreamHandler(), file]
+    for handler in handlers:
+        handler.setFormatter(_Formatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logging.basicConfig(level=logging.WARNING, handlers=handlers, force=True)
+    for name in ("template", "neurons"):
+        logging.getLogger(name).setLevel(logging.DEBUG if debug or trace else logging.INFO)
+    hivemind = logging.getLogger("hivemind")
+    hivemind.handlers, hivemind.propagate = [], True
+    hivemind.setLevel(logging.DEBUG if trace else logging.ERROR)

@@ -1,0 +1,27 @@
+"""Receipts as a table."""
+
+from collections.abc import Iterable
+
+from rich import box
+from rich.table import Column, Table
+from rich.text import Text
+
+from template.protocol import Receipt
+from template.report.logs import as_text
+
+
+def receipts_table(receipts: Iterable[Receipt]) -> Table:
+    """Fits 80 columns: only the reason wraps. Gain and work are recent means, where the cohort's are 1."""
+    table = Table(
+        *(Column(name, justify="right", no_wrap=True) for name in ("round", "UID", "weight", "gain", "work")),
+        Column("verdict", no_wrap=True),
+        Column("reason", overflow="fold"),
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+    for r in receipts:
+        figures = (str(r.round), str(r.uid), f"{r.weight:.3f}", f"{r.mean_gain:.2f}", f"{r.mean_work:.2f}")
+        table.add_row(*figures, r.verdict, Text(as_text(r.reason)))
+    return table
