@@ -6,16 +6,17 @@ import sys
 from collections.abc import Sequence
 
 from template.chain.keys import verify
-from template.consensus import COMMIT_MARGIN, Round
-from template.errors import BadMessage, Setback, WaggleError
+from template.consensus import Round
+from template.errors import BadMessage, WaggleError
 from template.node.follower import Follower
 from template.node.node import Node, launch, surviving
 from template.node.run import validator_peers
+from template.node.work import train_round
 from template.protocol import Commitment, Kind, Manifest, digest_of
 from template.report.journal import SCORES_FILE, append_lines
 from template.storage.blobs import round_shelf
 from template.swarm.client import together
-from template.training.job import Job, Strategy, Update, train
+from template.training.job import Strategy, Update, train
 
 log = logging.getLogger("neurons.miner")
 
@@ -45,21 +46,7 @@ class Miner:
         batch = node.settings.batch or run.spec.inner.batch
         if batch > run.spec.inner.max_batch:
             raise WaggleError(f"--neuron.batch is {batch}, and the run allows {run.spec.inner.max_batch}. Lower it.")
-        if await node.chain.block() >= round_.commit - COMMIT_MARGIN:
-            raise Setback("its training phase is over")
-        async with node.chain.deadline(round_.commit - COMMIT_MARGIN) as passed:
-            job = Job(
-                learner=run.learner,
-                dataset=run.dataset,
-                weights=self.follower.state.weights,
-                round=round_.number,
-                outer_steps=self.follower.seal.steps,
-                rows_hash=await node.chain.block_hash(round_.rows_block),
-                hotkey=node.wallet.hotkey,
-                batch=batch,
-                out_of_time=passed.is_set,
-            )
-            update = await asyncio.to_thread(self.strategy, job)
+        update = await train_round(self.follower, round_, self.strategy, node.wallet.hotkey, batch)
         loss = "" if update.loss is None else f" at loss {update.loss:.4f}"
         log.info("Round %d: trained %d rows%s", round_.number, update.rows, loss)
         return update

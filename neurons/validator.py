@@ -6,14 +6,17 @@ import sys
 from collections.abc import Sequence
 
 from template import consensus
+from template.consensus import Round
 from template.errors import WaggleError
 from template.node.follower import Follower
 from template.node.node import Node, launch, surviving
-from template.node.scorer import Scorer
+from template.node.scorer import Scorer, Screening
 from template.node.sealing import Founder, announce, seal_round
 from template.node.weights import WeightSetter
+from template.node.work import train_round
 from template.protocol import Seal
 from template.report.journal import write_event
+from template.training.job import Update, train
 
 log = logging.getLogger("neurons.validator")
 
@@ -30,12 +33,10 @@ class Validator:
         await self.join()
         async for round_ in self.follower.rounds():
             with surviving(f"score round {round_.number}"):
-                screening = await self.scorer.screen(round_)
+                reference = await self.train_reference(round_)
+                screening = await self.scorer.screen(round_, reference.delta)
                 with surviving(f"seal round {round_.number}"):
-                    if self.seals(round_.number):
-                        await seal_round(
-                            self.follower, round_, screening.entries, screening.judgement, self.scorer.tally
-                        )
+                    await self.seal(round_, screening)
                 await asyncio.to_thread(self.scorer.settle, screening)
             with surviving(f"follow round {round_.number}"):
                 await self.follower.follow(round_)  # the winning seal, which need not be this validator's
@@ -57,9 +58,15 @@ class Validator:
         self.scorer = Scorer(self.follower)
         write_event(node.folder, "join", round=self.follower.seal.round, loss=await self.loss())
 
-    def seals(self, round_number: int) -> bool:
+    async def train_reference(self, round_: Round) -> Update:
+        """While the miners train, train one honest update to hold theirs against, on rows that they cannot know."""
+        secret = self.node.identity.sign(f"waggle/reference/{round_.number}".encode()).hex()
+        return await train_round(self.follower, round_, train, secret, self.follower.run.spec.inner.batch)
+
+    async def seal(self, round_: Round, screening: Screening) -> None:
         share = self.follower.run.spec.scoring.min_stake_share
-        return consensus.should_seal(self.node.metagraph, self.node.wallet.hotkey, round_number, share)
+        if consensus.should_seal(self.node.metagraph, self.node.wallet.hotkey, round_.number, share):
+            await seal_round(self.follower, round_, screening.entries, screening.judgement, self.scorer.tally)
 
     async def loss(self) -> float | None:
         """The held-out loss of the state that this node holds."""

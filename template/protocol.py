@@ -145,6 +145,11 @@ class Charter(Signed):
             raise ValueError("a signed spec names its inputs by digest, never by a local path")
         return self
 
+    @property
+    def data(self) -> str:
+        """The digest of the data's index."""
+        return str(self.spec.data.digest)
+
 
 class Shard(Record):
     digest: Digest
@@ -230,6 +235,7 @@ class Verdict(StrEnum):
     MERGED = "merged"
     HELD = "held"  # passed the screen, but the round's step was taken without it
     NO_WORK = "no-work"
+    NO_GAIN = "no-gain"
     HARMFUL = "harmful"
     INVALID = "invalid"
     STALE = "stale"
@@ -273,6 +279,7 @@ class Tally(Signed):
     deadline_hash: Digest
     peer_id: PeerId
     seed: Signature  # the validator's peer key's signature of `deadline_hash`
+    reference: tuple[Digest, ...]  # the parts of the validator's own update
     receipts: tuple[Digest, ...]
 
 

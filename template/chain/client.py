@@ -21,10 +21,6 @@ class Refused(Setback):
     """The chain, or the SDK on its behalf, said no."""
 
 
-class Late(Setback):
-    """A deadline block was finalized before the work was done."""
-
-
 async def _ask(call: Awaitable[T], seconds: float = READ_SECONDS) -> T:
     try:
         return await asyncio.wait_for(call, seconds)
@@ -99,19 +95,6 @@ class Chain:
             yield passed
         finally:
             watcher.cancel()
-
-    async def before(self, block: int, work: Awaitable[T]) -> T:
-        """The result of `work`, which is cancelled with Late if `block` is final first."""
-        async with self.deadline(block) as passed:
-            task, alarm = asyncio.ensure_future(work), asyncio.create_task(passed.wait())
-            try:
-                await asyncio.wait([task, alarm], return_when=asyncio.FIRST_COMPLETED)
-                if not task.done():
-                    raise Late(f"block {block}, the deadline, has passed")
-                return task.result()
-            finally:
-                task.cancel()
-                alarm.cancel()
 
     async def block_hash(self, block: int) -> str:
         info = await _ask(self._client.block_info(block))

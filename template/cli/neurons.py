@@ -11,7 +11,7 @@ from template.files import write_atomically
 from template.settings import Account, Settings
 from template.spec import load_spec
 
-MORE_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+MORE_FLAGS: dict[str, object] = {"allow_extra_args": True, "ignore_unknown_options": True}
 OWN_FLAGS = MORE_FLAGS | {"help_option_names": []}
 run_app = typer.Typer(help="For the subnet's owner.", no_args_is_help=True)
 

@@ -37,7 +37,6 @@ def reserved_port() -> Iterator[int]:
     """A loopback port that the system gives to no one else, and on which a neuron's daemon can still listen."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         holder.bind(("127.0.0.1", 0))
         yield holder.getsockname()[1]
 

@@ -1,12 +1,12 @@
 """One round's judgement: from revealed updates to verdicts, standings, a roster and the next state."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from template.averaging.state import State
 from template.incentive.screen import Refusal, checked_norm
 from template.incentive.signals import Estimate, Probe, Signals, improvement
-from template.incentive.standings import NOISE_ERRORS, Cohort, Standing, Standings, weighted_median
+from template.incentive.standings import NOISE_ERRORS, Evidence, Standing, Standings, Yardstick
 from template.metagraph import Neuron
 from template.protocol import Verdict
 from template.training.dataset import Dataset, RowId
@@ -21,12 +21,25 @@ class Submission:
     part: Callable[[int], bytes]
 
 
+@dataclass(frozen=True)
+class Case:
+    """All that a round is judged on."""
+
+    round: int
+    state: State
+    miners: Sequence[Neuron]
+    entries: Mapping[int, Submission | Refusal]  # by UID, one for each miner
+    reference: Sequence[bytes]  # the encoded update that the validator trained itself
+    seed: str
+
+
 @dataclass
 class Finding:
     verdict: Verdict = Verdict.MERGED
     reason: str = "its update passed the screen"
     norm: float | None = None
     signals: Signals | None = None
+    convincing: bool = False  # it lowered the loss by at least half as much as the reference
 
     def refuse(self, verdict: Verdict, reason: str) -> None:
         self.verdict, self.reason = verdict, reason
@@ -42,6 +55,50 @@ class Judgement:
     averaged: Sequence[bytes] = ()
 
 
+def _weigh(findings: Mapping[int, Finding], reference_gain: Estimate, pay: Mapping[int, float]) -> dict[int, Evidence]:
+    """Hold each miner's signals against the round's yardstick, and refuse the updates that gain too little."""
+    for finding in findings.values():
+        if finding.signals and not (finding.signals.gain.finite and finding.signals.work.finite):
+            finding.signals = None
+            finding.refuse(Verdict.HARMFUL, "its update made the loss overflow")
+    signals = {uid: finding.signals for uid, finding in findings.items() if finding.signals}
+    if not signals:
+        return {}
+    yardstick = Yardstick.of(reference_gain, [s.work for s in signals.values()], [pay[uid] for uid in signals])
+    for uid, gain in ((uid, measured.gain.value) for uid, measured in signals.items()):
+        findings[uid].convincing = gain >= reference_gain.value / 2 > 0
+        if gain < min(0.0, yardstick.least_gain):
+            findings[uid].refuse(Verdict.HARMFUL, f"its update raised the loss on fresh rows by {-gain:.2g}")
+        elif gain < yardstick.least_gain:
+            reason = f"its update lowered the loss by {gain:.2g}, and an honest one by {reference_gain.value:.2g}"
+            findings[uid].refuse(Verdict.NO_GAIN, reason)
+    return {uid: yardstick.relative(measured) for uid, measured in signals.items()}
+
+
+def _attempts(findings: Mapping[int, Finding], standing: Mapping[int, Standing]) -> Iterator[tuple[list[int], float]]:
+    """The rosters to try in turn, each with the length of its step."""
+    passed = sorted(uid for uid, finding in findings.items() if finding.verdict is Verdict.MERGED)
+    proven = {uid for uid in standing if standing[uid].proven} or set(passed)
+    for uid in set(passed) - proven:
+        if standing[uid].shows_no_work:
+            findings[uid].refuse(Verdict.NO_WORK, "its updates help its own rows no more than they help any others")
+        elif not findings[uid].convincing and standing[uid].significance < 2:
+            findings[uid].refuse(Verdict.HELD, "its update passed, but shows neither clear gain nor work yet")
+    members = [uid for uid in passed if findings[uid].verdict is Verdict.MERGED]
+    trusted = [uid for uid in members if uid in proven]
+    if members != trusted:
+        yield members, 1.0
+    if trusted:
+        # The mean of a few updates is noisy, and a full step along it can overshoot in every round.
+        yield from ((trusted, length) for length in (1.0, 0.5, 0.25))
+
+
+def _hold(findings: Mapping[int, Finding], but: Container[int]) -> None:
+    for uid, finding in findings.items():
+        if finding.verdict is Verdict.MERGED and uid not in but:
+            finding.refuse(Verdict.HELD, "its update passed, but the average with it raised the loss")
+
+
 class Judge:
     def __init__(self, learner: Learner, dataset: Dataset) -> None:
         self._learner, self._dataset, self._spec = learner, dataset, learner.spec
@@ -55,37 +112,24 @@ class Judge:
             self._by_hash = dict(list(self._by_hash.items())[-3:]) | {state.hash: self._learner.losses(rows)}
         return self._by_hash[state.hash]
 
-    def judge(
-        self,
-        number: int,
-        state: State,
-        standings: Standings,
-        miners: Sequence[Neuron],
-        entries: Mapping[int, Submission | Refusal],
-        seed: str,
-    ) -> Judgement:
-        """Judge round `number`. `entries` has one for each miner's UID."""
-        findings = {uid: Finding() for uid in entries}
-        submissions = self._screen(state, entries, findings)
-        pay = standings.shares(miners)
-        norms = {uid: norm for uid, finding in findings.items() if (norm := finding.norm)}
-        reference = weighted_median(list(norms.values()), [pay[uid] for uid in norms]) if norms else 0.0
-        scales = {uid: reference / norm for uid, norm in norms.items()}
-        signals = dict(self._measure(state, submissions, scales, seed, findings))
-
+    def judge(self, case: Case, standings: Standings) -> Judgement:
+        state, findings = case.state, {uid: Finding() for uid in case.entries}
+        submissions = self._screen(state, case.entries, findings)
+        reference = state.layout.decode_update(case.reference)
+        norm = float(reference.double().norm())
+        scales = {uid: norm / finding.norm for uid, finding in findings.items() if finding.norm}
         evidence = {}
-        if signals:
-            cohort = Cohort.of(list(signals.values()), [pay[uid] for uid in signals])
-            for uid, measured in signals.items():
-                evidence[uid] = cohort.relative(measured)
-                if cohort.refuses(measured.gain):
-                    reason = f"its update raised the loss on fresh rows by {-measured.gain.value:.2g} nats a token"
-                    findings[uid].refuse(Verdict.HARMFUL, reason)
-        standings = standings.after(number, miners, evidence, self._spec.scoring.window)
-        standing = {miner.uid: standings.of(miner) for miner in miners}
+        if submissions:
+            probe = Probe(self._learner, self._dataset, state.weights, reference, case.seed)
+            for uid, submission in submissions.items():
+                delta = state.layout.decode_update(map(submission.part, range(len(state.layout))))
+                findings[uid].signals = probe.measure(delta.mul_(scales[uid]), submission.claimed)
+            evidence = _weigh(findings, probe.reference_gain, standings.shares(case.miners))
+        standings = standings.after(case.round, case.miners, evidence, self._spec.scoring.window)
+        standing = {miner.uid: standings.of(miner) for miner in case.miners}
 
-        for members in self._rosters(findings, standing):
-            total = sum(standing[uid].merge_weight for uid in members)
+        for members, length in _attempts(findings, standing):
+            total = sum(standing[uid].merge_weight for uid in members) / length
             roster = {uid: scales[uid] * standing[uid].merge_weight / total for uid in members}
             averaged = [
                 state.layout.reduce(index, (submissions[uid].part(index) for uid in roster), list(roster.values()))
@@ -94,7 +138,9 @@ class Judge:
             stepped = state.step(averaged, self._spec.outer)
             fall = Estimate.of(improvement(self.validate(state), self.validate(stepped)))
             if fall.finite and fall.value >= -NOISE_ERRORS * fall.error:
+                _hold(findings, but=roster)
                 return Judgement(findings, standings, stepped, self.validate(stepped).mean, roster, averaged)
+        _hold(findings, but=())
         return Judgement(findings, standings, state.halted(), self.validate(state).mean)
 
     def _screen(
@@ -110,38 +156,3 @@ class Judge:
             except Refusal as refusal:
                 findings[uid].refuse(refusal.verdict, refusal.reason)
         return sound
-
-    def _measure(
-        self,
-        state: State,
-        submissions: Mapping[int, Submission],
-        scales: Mapping[int, float],
-        seed: str,
-        findings: dict[int, Finding],
-    ) -> Iterator[tuple[int, Signals]]:
-        if not submissions:
-            return
-        probe = Probe(self._learner, self._dataset, state.weights, seed)
-        for uid, submission in submissions.items():
-            delta = state.layout.decode_update(map(submission.part, range(len(state.layout))))
-            signals = probe.measure(delta.mul_(scales[uid]), submission.claimed)
-            if signals.gain.finite and signals.work.finite:
-                findings[uid].signals = signals
-                yield uid, signals
-            else:
-                findings[uid].refuse(Verdict.HARMFUL, "its update made the loss overflow")
-
-    @staticmethod
-    def _rosters(findings: dict[int, Finding], standing: Mapping[int, Standing]) -> Iterator[list[int]]:
-        """The rosters to try, in turn. Asking for the next one marks the members that it drops."""
-        members = sorted(uid for uid, finding in findings.items() if finding.verdict is Verdict.MERGED)
-        proven = {uid for uid in standing if standing[uid].proven} or set(members)
-        for uid in [uid for uid in members if uid not in proven and standing[uid].shows_no_work]:
-            findings[uid].refuse(Verdict.NO_WORK, "its updates help its own rows no more than they help any others")
-            members.remove(uid)
-        while members:
-            yield members
-            kept = [uid for uid in members if uid in proven] if set(members) - proven else []
-            for uid in set(members) - set(kept):
-                findings[uid].refuse(Verdict.HELD, "its update passed, but the average with it raised the loss")
-            members = kept

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Self
+
+from pydantic import Field
 
 from template.incentive.signals import Estimate, Signals
 from template.metagraph import Neuron
@@ -14,6 +15,8 @@ from template.spec import Digest
 PROOF_ERRORS = 3.5  # work is significant at this many standard errors above zero
 PROOF_SHARE = 0.25  # of the cohort's work
 NOISE_ERRORS = 3.0  # a difference of fewer standard errors than this is noise
+CLEAR_ERRORS = 5.0  # a round counts in full once the cohort's work is this many standard errors
+TINY = 1e-12
 GAIN_CAP = 2.0
 FLOOR = -2.0  # of one round's relative signal, so that a miner can recover from one terrible round
 MERGE_RANGE = (0.5, 1.5)  # a member's weight in the average
@@ -31,39 +34,45 @@ def weighted_median(values: Sequence[float], weights: Sequence[float]) -> float:
 
 
 class Evidence(Record):
-    """One round's signals, where the cohort's are 1. A missed or refused round is all zeros."""
+    """One round's signals, where the yardstick's are 1. A missed or refused round is all zeros."""
 
     gain: float = 0.0
     work: float = 0.0
     error: float = 0.0  # of the work
+    weight: float = 1.0  # of the round, the same for every miner
 
 
 @dataclass(frozen=True)
-class Cohort:
-    """A round's typical signals: medians weighted by last round's pay, so that idle hotkeys cannot move them."""
+class Yardstick:
+    """What a round's signals are held against."""
 
-    gain: Estimate
-    work: Estimate
+    gain: Estimate  # of the validator's reference update
+    work: Estimate  # the cohort's: a median weighted by last round's pay, so that idle hotkeys cannot move it
 
     @classmethod
-    def of(cls, signals: Sequence[Signals], pay: Sequence[float]) -> Self:
-        def typical(estimates: list[Estimate]) -> Estimate:
-            values, errors = [e.value for e in estimates], [e.error for e in estimates]
-            return Estimate(weighted_median(values, pay), max(weighted_median(errors, pay), 1e-12))
+    def of(cls, reference_gain: Estimate, works: Sequence[Estimate], pay: Sequence[float]) -> Self:
+        value, error = weighted_median([w.value for w in works], pay), weighted_median([w.error for w in works], pay)
+        return cls(Estimate(reference_gain.value, max(reference_gain.error, TINY)), Estimate(value, max(error, TINY)))
 
-        return cls(typical([s.gain for s in signals]), typical([s.work for s in signals]))
+    @property
+    def least_gain(self) -> float:
+        """A tenth of the reference's gain. Where that sinks into the noise, what is clearly worse than it."""
+        return self.gain.value - max(0.9 * abs(self.gain.value), NOISE_ERRORS * self.gain.error)
 
-    def refuses(self, gain: Estimate) -> bool:
-        """Whether an update raises the loss, and is clearly worse than a cohort that lowers it or does nothing."""
-        return gain.value < min(0.0, max(0.0, self.gain.value) - NOISE_ERRORS * min(gain.error, self.gain.error))
+    @property
+    def weight(self) -> float:
+        """A round in which work is hard to measure, as it is early in a run, counts for less."""
+        return min(1.0, max(1.0, self.work.value / self.work.error) ** 2 / CLEAR_ERRORS**2)
 
     def relative(self, signals: Signals) -> Evidence:
-        """As the cohort's gain sinks into the noise, gain stops telling miners apart and fades to 1."""
-        clarity = min(1.0, max(0.0, self.gain.value / (NOISE_ERRORS * self.gain.error)))
+        """As the reference's gain sinks into the noise, gain stops telling miners apart and fades to 1."""
         gain = signals.gain.value / max(self.gain.value, self.gain.error)
-        gain = min(gain, 0.0) if self.refuses(signals.gain) else clarity * gain + 1 - clarity
         work = signals.work * (1 / max(self.work.value, self.work.error))
-        return Evidence(gain=max(FLOOR, gain), work=max(FLOOR, work.value), error=work.error)
+        clarity = min(1.0, max(0.0, self.gain.value / (NOISE_ERRORS * self.gain.error)))
+        gain, value = clarity * gain + 1 - clarity, work.value
+        if signals.gain.value < self.least_gain:
+            gain, value = min(0.0, signals.gain.value / max(self.gain.value, self.gain.error)), min(0.0, value)
+        return Evidence(gain=max(FLOOR, gain), work=max(FLOOR, value), error=work.error, weight=self.weight)
 
 
 class Standing(Record):
@@ -72,20 +81,30 @@ class Standing(Record):
     rounds: tuple[Evidence, ...] = ()
 
     @property
+    def _weight(self) -> float:
+        return sum(evidence.weight for evidence in self.rounds) or 1.0
+
+    @property
     def gain(self) -> float:
-        return fmean(evidence.gain for evidence in self.rounds) if self.rounds else 0.0
+        return sum(evidence.gain * evidence.weight for evidence in self.rounds) / self._weight
 
     @property
     def work(self) -> float:
-        return fmean(evidence.work for evidence in self.rounds) if self.rounds else 0.0
+        return sum(evidence.work * evidence.weight for evidence in self.rounds) / self._weight
 
     @property
     def error(self) -> float:
-        return math.hypot(*(evidence.error for evidence in self.rounds)) / max(1, len(self.rounds))
+        return math.hypot(*(evidence.error * evidence.weight for evidence in self.rounds)) / self._weight
+
+    @property
+    def significance(self) -> float:
+        """Standard errors of work above zero, pooled by Stouffer's rule. The cohort's own noise cancels out of it."""
+        scores = [evidence.work / evidence.error for evidence in self.rounds if evidence.error]
+        return sum(scores) / math.sqrt(len(scores) or 1)
 
     @property
     def proven(self) -> bool:
-        return self.work >= max(PROOF_SHARE, PROOF_ERRORS * self.error)
+        return self.work >= PROOF_SHARE and self.significance >= PROOF_ERRORS
 
     @property
     def shows_no_work(self) -> bool:
@@ -100,7 +119,7 @@ class Standing(Record):
     @property
     def pay_reason(self) -> str:
         if self.score:
-            return f"paid for {self.work:.2f} of the cohort's work and {self.gain:.2f} of its gain"
+            return f"paid for {self.work:.2f} of the cohort's work and {self.gain:.2f} of the reference's gain"
         if self.proven:
             return "unpaid, as its recent updates have not lowered the loss"
         return "unpaid, as it shows no work" if self.shows_no_work else "unpaid until more rounds prove its work"
@@ -119,15 +138,16 @@ class Standings(Message):
     MAX_BYTES = 1 << 26
     run: Digest
     round: int = 0
-    miners: dict[str, Standing] = {}
+    miners: dict[str, Standing] = Field(default_factory=dict)
 
     def of(self, miner: Neuron) -> Standing:
         return self.miners.get(_key(miner), Standing())
 
     def after(self, number: int, miners: Sequence[Neuron], evidence: Mapping[int, Evidence], window: int) -> Self:
         """The standings once round `number` is counted. `evidence` is by UID."""
+        missed = Evidence(weight=max((measured.weight for measured in evidence.values()), default=1.0))
         counted = {
-            _key(miner): Standing(rounds=(*self.of(miner).rounds, evidence.get(miner.uid, Evidence()))[-window:])
+            _key(miner): Standing(rounds=(*self.of(miner).rounds, evidence.get(miner.uid, missed))[-window:])
             for miner in miners
             if miner.uid in evidence or self.of(miner).rounds
         }

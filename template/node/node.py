@@ -117,10 +117,8 @@ async def start_node(settings: Settings) -> AsyncIterator[Node]:
         async with Chain.connect(endpoint, settings.netuid) as chain:
             metagraph = await chain.metagraph()
             if (me := metagraph.find(wallet.hotkey)) is None:
-                raise WaggleError(
-                    f"The hotkey {wallet.hotkey} is not registered on subnet {settings.netuid}. Register it with: btcli"
-                    f" subnets register --netuid {settings.netuid} -w {settings.wallet_name} -H {settings.wallet_hotkey}"
-                )
+                flags = f"--netuid {settings.netuid} -w {settings.wallet_name} -H {settings.wallet_hotkey}"
+                raise WaggleError(f"The hotkey {wallet.hotkey} has no UID. Register: btcli subnets register {flags}")
             async with Link.listen(identity, settings.ip, settings.port) as link:
                 link.overrides = overrides
                 link.private_network = settings.external_ip is not None and not settings.external_ip.is_global

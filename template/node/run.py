@@ -43,8 +43,7 @@ class Run:
     @classmethod
     async def open(cls, node: Node, charter: Charter, sources: Sequence[Peer]) -> Self:
         spec, loop = charter.spec, asyncio.get_running_loop()
-        assert spec.data.digest is not None
-        await node.swarm.fetch(spec.data.digest, DataIndex.MAX_BYTES, sources, FETCH_SECONDS, PUBLIC)
+        await node.swarm.fetch(charter.data, DataIndex.MAX_BYTES, sources, FETCH_SECONDS, PUBLIC)
 
         def read(shard: Shard) -> bytes:
             if (data := node.blobs.find(shard.digest)) is not None:
@@ -57,7 +56,7 @@ class Run:
             fetching.result()
             return node.blobs.get(shard.digest)
 
-        dataset = Dataset(DataIndex.decode(node.blobs.get(spec.data.digest)), read)
+        dataset = Dataset(DataIndex.decode(node.blobs.get(charter.data)), read)
         dataset.check_fits(spec)
         learner = await asyncio.to_thread(Learner, spec, dataset.index, node.settings)
         learner.halt = node.stopping

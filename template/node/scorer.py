@@ -4,17 +4,19 @@ import asyncio
 import logging
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from template import consensus
 from template.consensus import Round
 from template.errors import BadMessage, Setback, WaggleError
 from template.files import write_atomically
-from template.incentive.judge import Judge, Judgement
+from template.incentive.judge import Case, Judge, Judgement
 from template.incentive.standings import Standings
 from template.node.follower import Follower
 from template.node.reveal import Entry, Reveal
 from template.protocol import Receipt, Tally, digest_of
 from template.report.journal import SCORES_FILE, append_lines
-from template.storage.blobs import PUBLIC
+from template.storage.blobs import PUBLIC, round_shelf
 
 STANDINGS_FILE = "standings.json"
 RECEIPT_ROUNDS = 16  # for which a receipt can be asked for by round and UID
@@ -41,11 +43,12 @@ class Scorer:
             except BadMessage as error:
                 raise WaggleError(f"{self._path}: {error}. Restore it, or remove it to start afresh.") from error
 
-    async def screen(self, round_: Round) -> Screening:
+    async def screen(self, round_: Round, reference: Tensor) -> Screening:
         """Wait for the commit deadline, fetch the updates and judge them. Raises Setback."""
         node, run, state = self._node, self._follower.run, self._follower.state
         if self.standings.run != run.digest:
             self.standings, self.judge = Standings(run=run.digest), Judge(run.learner, run.dataset)
+        parts = await asyncio.to_thread(run.layout.encode_update, reference)
         miners = consensus.miners(await node.look(round_.commit))
         if await node.chain.block() >= round_.reveal or self.standings.round >= round_.number:
             raise Setback("this validator came to the round too late, so no miner's standing changes")
@@ -53,10 +56,9 @@ class Scorer:
         entries = await Reveal(self._follower, round_, rows_hash).collect(miners)
         # No miner can know this seed before it reveals, and anyone can check it afterwards.
         seed = node.identity.sign(f"waggle/seed/{deadline_hash}".encode()).hex()
-        outcomes = {uid: entry.outcome for uid, entry in entries.items()}
-        judgement = await asyncio.to_thread(
-            self.judge.judge, round_.number, state, self.standings, miners, outcomes, seed
-        )
+        case = Case(round_.number, state, miners, {uid: entry.outcome for uid, entry in entries.items()}, parts, seed)
+        judgement = await asyncio.to_thread(self.judge.judge, case, self.standings)
+        kept = await asyncio.to_thread(lambda: tuple(node.blobs.put(p, round_shelf(round_.number)) for p in parts))
         tally = Tally(
             signer=node.wallet.hotkey,
             run=run.digest,
@@ -66,6 +68,7 @@ class Scorer:
             deadline_hash=deadline_hash,
             peer_id=node.swarm.peer_id,
             seed=seed,
+            reference=kept,
             receipts=(),
         )
         return Screening(entries, judgement, tally)

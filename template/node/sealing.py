@@ -49,7 +49,7 @@ class Founder:
             self._charter = checked_charter(node, path.read_bytes())
         except (BadMessage, OSError) as error:
             raise WaggleError(f"{path}: {error}. The subnet's owner makes one with: waggle run start") from error
-        if node.settings.data is not None and self._charter.spec.data.digest not in node.blobs:
+        if node.settings.data is not None and self._charter.data not in node.blobs:
             raise WaggleError(f"{node.settings.data} is not the data that {path} names. Correct --neuron.data.")
 
     async def found(self) -> None:
@@ -62,7 +62,7 @@ class Founder:
             return
         if node.metagraph.block < self._since + ranked.index(node.me) * charter.spec.timing.blocks:
             return  # each better-ranked validator gets a round's time to go first
-        if charter.spec.data.digest not in node.blobs:
+        if charter.data not in node.blobs:
             raise WaggleError("The validator that starts a run must have its data. Pass --neuron.data.")
         run = await Run.open(node, charter, validator_peers(node))
         state = State.at_rest(run.layout, run.learner.weights())

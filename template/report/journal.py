@@ -27,7 +27,7 @@ def _whole_lines(path: Path) -> Iterator[tuple[int, bytes]]:
     if path.exists():
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
-                if line.strip() and line.endswith((b"\n", b"}")):
+                if line.strip() and line.endswith(b"\n"):
                     yield number, line
 
 

@@ -20,7 +20,7 @@ class _Formatter(logging.Formatter):
 def start_logging(folder: Path, *, debug: bool = False, trace: bool = False) -> None:
     """Log to standard error and to a rotating file in `folder`."""
     file = RotatingFileHandler(folder / LOG_FILE, maxBytes=20 << 20, backupCount=5, encoding="utf-8")
-    handlers = [logging.StreamHandler(), file]
+    handlers: list[logging.Handler] = [logging.StreamHandler(), file]
     for handler in handlers:
         handler.setFormatter(_Formatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logging.basicConfig(level=logging.WARNING, handlers=handlers, force=True)

@@ -11,7 +11,7 @@ from template.report.logs import as_text
 
 
 def receipts_table(receipts: Iterable[Receipt]) -> Table:
-    """Fits 80 columns: only the reason wraps. Gain and work are recent means, where the cohort's are 1."""
+    """Fits 80 columns: only the reason wraps. Gain and work are recent means, where an honest miner's are 1."""
     table = Table(
         *(Column(name, justify="right", no_wrap=True) for name in ("round", "UID", "weight", "gain", "work")),
         Column("verdict", no_wrap=True),

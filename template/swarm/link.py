@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import logging
+import os
 import socket
 import struct
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -50,7 +51,6 @@ def parse_peers(text: str) -> dict[str, Multiaddr]:
 
 
 def _check_free(ip: IPAddress, port: int) -> None:
-    """The daemon would share a busy port without a word, and each of two neurons would get half of the calls."""
     with socket.socket(socket.AF_INET6 if ip.version == 6 else socket.AF_INET) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -72,6 +72,9 @@ class Link:
     @asynccontextmanager
     async def listen(cls, identity: Identity, ip: IPAddress, port: int) -> AsyncIterator[Self]:
         _check_free(ip, port)
+        # Two peers that dial each other at once from their listening ports get one TCP connection with two clients,
+        # and the handshake fails. Dialling from fresh ports avoids that.
+        os.environ["LIBP2P_TCP_REUSEPORT"] = "false"
         try:
             p2p = await P2P.create(
                 host_maddrs=[_multiaddr(ip, port)],
@@ -124,7 +127,10 @@ class Link:
                     status, body = await handler(info.peer_id.to_base58(), request)
                 except BadMessage as error:
                     status, body = Status.MALFORMED, str(error).encode()[:200]
-                await asyncio.wait_for(self._send(writer, REPLY_HEADER.pack(status, len(body)), body), REPLY_SECONDS)
+                async with asyncio.timeout(REPLY_SECONDS):
+                    await self._send(writer, REPLY_HEADER.pack(status, len(body)), body)
+                    # The caller closes first. A close from this side resets the stream, which can overtake the reply.
+                    await reader.read(1)
 
         await self._p2p.add_binary_stream_handler(PROTOCOL, on_stream)
 

@@ -50,7 +50,8 @@ def decode_shard(data: bytes, count: int, index: DataIndex) -> list[Row]:
         raise BadMessage(f"a shard cannot be read ({error}); prepare the data again") from error
     sound = (
         tokens.dtype in (np.uint16, np.uint32)
-        and (flags.dtype, lengths.dtype) == (np.uint8, np.uint32)
+        and flags.dtype == np.uint8
+        and lengths.dtype == np.uint32
         and lengths.shape == (count,)
         and tokens.shape == flags.shape == (lengths.sum(),)
         and 2 <= lengths.min() <= lengths.max() <= index.max_length

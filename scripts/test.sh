@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Installs all that the tests need, then runs lint, types and tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+scripts/setup.sh test
+export PATH="$PWD/.venv/bin:$PATH"
+
+# The SDK's source distribution holds real runtime metadata, against which the tests encode every call.
+sdk=$(python -c 'from importlib.metadata import version; print(version("bittensor"))')
+if [ ! -f ".venv/sdk-source/bittensor-$sdk.tar.gz" ]; then
+  pip download -qq --disable-pip-version-check --no-deps --no-binary bittensor "bittensor==$sdk" -d .venv/sdk-source
+fi
+
+ruff check .
+ruff format --check .
+mypy
+lint-imports
+pytest "$@"

@@ -1,0 +1,136 @@
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import bittensor as bt
+import pytest
+from bittensor.sp_core import CRYPTO_ED25519, Keypair
+
+from template.chain.client import Chain, Refused
+from template.chain.keys import Wallet, verify
+from template.chain.local.substrate import LocalSubstrate
+from template.errors import WaggleError
+from tests.kit import local_chain
+
+
+@pytest.fixture
+def subnet(wallets):
+    @asynccontextmanager
+    async def subnet(**rules):
+        async with local_chain(wallets[:4], **rules) as local, Chain.connect(local.endpoint, 1) as chain:
+            yield local, chain
+
+    return subnet
+
+
+async def test_registration_and_addresses_reach_the_metagraph(subnet, wallets):
+    async with subnet() as (_, chain):
+        await chain.register(wallets[4])
+        await chain.publish_address(wallets[4], "2001:db8::1", 8091)
+        graph = await chain.metagraph()
+        newcomer = graph.find(wallets[4].hotkey)
+        assert (newcomer.uid, newcomer.address, newcomer.permit) == (4, "[2001:db8::1]:8091", False)
+        assert (graph.owner, graph.neurons[1].permit, graph.neurons[1].stake) == (wallets[0].hotkey, True, 9000)
+        with pytest.raises(Refused, match="AlreadyRegistered"):
+            await chain.register(wallets[4])
+        with pytest.raises(Refused, match="ServingRateLimit"):
+            await chain.publish_address(wallets[4], "192.0.2.1", 1)
+
+
+async def test_a_full_subnet_reuses_a_uid_once_its_immunity_ends(subnet, wallets):
+    async with subnet(max_uids=4, immunity=20) as (_, chain):
+        await chain.set_weights(wallets[1], {2: 0.9, 3: 0.1})
+        with pytest.raises(Refused, match="NoNeuronIdAvailable"):
+            await chain.register(wallets[4])
+        await chain.wait_for(20)
+        await chain.register(wallets[4])
+        reused = (await chain.metagraph()).neurons[3]
+        assert reused.hotkey == wallets[4].hotkey and reused.registered_at > 20
+        assert await chain.weights() == {1: {2: 1.0}}
+
+
+async def test_commitments_finalize_late_keep_their_history_and_are_pruned(subnet, wallets):
+    async with subnet(history=20) as (local, chain):
+        await chain.commit(wallets[2], b"first")
+        block = local.ledger.head
+        assert (await chain.metagraph()).neurons[2].commitment is None
+        await chain.commit(wallets[2], b"second")
+        await chain.wait_for(block + 1)
+        assert (await chain.metagraph()).neurons[2].commitment == b"second"
+        assert (await chain.metagraph(block)).neurons[2].commitment == b"first"
+        await chain.wait_for(block + 20)
+        with pytest.raises(Refused, match="StateDiscarded"):
+            await chain.metagraph(block)
+        assert len(await chain.block_hash(block)) == 64
+
+
+async def test_commitment_space_runs_out_until_the_next_epoch(subnet, wallets):
+    async with subnet(tempo=60) as (_, chain):
+        await asyncio.gather(*(chain.commit(wallets[2], b"x") for _ in range(31)))
+        with pytest.raises(Refused, match="SpaceLimitExceeded"):
+            await chain.commit(wallets[2], b"x")
+        await chain.wait_for(60)
+        await chain.commit(wallets[2], b"x")
+        with pytest.raises(Refused, match="NotAllowed"):
+            await chain.commit(wallets[5], b"x")
+
+
+async def test_weights_need_a_permit_and_keep_to_the_rate(subnet, wallets):
+    async with subnet() as (_, chain):
+        with pytest.raises(Refused, match="NoValidatorPermit"):
+            await chain.set_weights(wallets[2], {3: 1.0})
+        await chain.set_weights(wallets[1], {2: 0.75, 3: 0.25})
+        assert (await chain.weights())[1] == pytest.approx({2: 0.75, 3: 0.25}, abs=1e-4)
+        with pytest.raises(Refused, match="rate limit"):
+            await chain.set_weights(wallets[1], {2: 1.0})
+        await chain.wait_for((await chain.metagraph()).neurons[1].weights_set_at + await chain.weights_interval())
+        await chain.set_weights(wallets[1], {2: 1.0})
+
+
+async def test_under_commit_reveal_success_shows_no_weights_yet(subnet, wallets):
+    async with subnet(commit_reveal=True) as (_, chain):
+        await chain.set_weights(wallets[1], {2: 1.0})
+        assert (await chain.metagraph()).neurons[1].weights_set_at > 0
+        assert await chain.weights() == {}
+
+
+async def test_blocks_hurry_only_when_every_client_waits(subnet):
+    async with subnet(block_time=3600) as (local, chain):
+        head = local.ledger.head
+        async with Chain.connect(local.endpoint, 1) as busy, busy.deadline(head + 5) as passed:
+            waiting = asyncio.create_task(chain.wait_for(head + 5))
+            for _ in range(50):
+                await busy.metagraph()
+            assert local.ledger.head == head
+            await asyncio.gather(waiting, busy.wait_for(head + 5))
+            await asyncio.wait_for(passed.wait(), 60)
+
+
+async def test_a_forged_extrinsic_is_refused(subnet, wallets):
+    async with subnet() as (local, _):
+        await (substrate := LocalSubstrate(local.endpoint)).connect()
+        payload = json.dumps({"signer": wallets[1].hotkey, "nonce": 0, "function": "x", "params": {}})
+        with pytest.raises(bt.ChainError, match="BadProof"):
+            await substrate._call("submit", payload, wallets[2].sign(payload.encode()).hex(), False)
+        await substrate.close()
+
+
+async def test_a_wrong_netuid_is_named(wallets):
+    async with local_chain(wallets) as local, Chain.connect(local.endpoint, 9) as chain:
+        with pytest.raises(WaggleError, match="no subnet 9"):
+            await chain.metagraph()
+
+
+def test_both_kinds_of_hotkey_verify_and_rubbish_does_not():
+    key = Keypair.create_from_seed(bytes(32), CRYPTO_ED25519)
+    assert verify(key.ss58_address, b"data", bytes(key.sign(b"data")))
+    assert not verify(key.ss58_address, b"data", b"short")
+    assert not verify("5" * 48, b"data", bytes(64))
+
+
+def test_a_damaged_hotkey_file_is_named_and_never_quoted(tmp_path):
+    (tmp_path / "w/hotkeys").mkdir(parents=True)
+    (tmp_path / "w/hotkeys/h").write_text('{"secretPhrase": "hunter2')
+    with pytest.raises(WaggleError, match="regen-hotkey") as refusal:
+        Wallet("w", "h", tmp_path)
+    assert "hunter2" not in str(refusal.value)

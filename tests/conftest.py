@@ -1,0 +1,79 @@
+import os
+import sysconfig
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from template.chain.keys import throwaway_wallet
+from template.devnet.processes import reserved_port
+from template.settings import Settings
+from template.spec import load_spec
+from template.training.dataset import Dataset
+from template.training.prepare.text import prepare_text
+from tests.kit import TINY_SPEC, make_learner
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_operator_settings(monkeypatch, tmp_path):
+    """Neither the environment nor a `.env` may point a test at a live chain or a real wallet."""
+    settable = {name for names in Settings.names("variables").values() for name in names}
+    for name in [name for name in os.environ if name.upper() in settable]:
+        monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def spec_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("spec") / "tiny.toml"
+    path.write_text(TINY_SPEC)
+    return path
+
+
+@pytest.fixture(scope="session")
+def spec(spec_file):
+    return load_spec(str(spec_file))
+
+
+@pytest.fixture(scope="session")
+def data_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data") / "shards"
+    prepare_text(sorted(Path(sysconfig.get_path("stdlib")).glob("[a-d]*.py")), folder, max_length=64)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def dataset(data_folder):
+    return Dataset.open(data_folder)
+
+
+@pytest.fixture
+def learner(spec, dataset):
+    return make_learner(spec, dataset)
+
+
+@pytest.fixture(scope="session")
+def wallet_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("wallets")
+
+
+@pytest.fixture(scope="session")
+def wallets(wallet_folder):
+    return [throwaway_wallet(f"w{number}", wallet_folder) for number in range(8)]
+
+
+@pytest.fixture
+def neuron_flags(wallet_folder, tmp_path):
+    """The flags of a neuron on a local chain, on a loopback port of its own."""
+    with ExitStack() as ports:
+        yield lambda local, name: (
+            f"--netuid 1 --subtensor.chain_endpoint {local.endpoint} --wallet.path {wallet_folder} --wallet.name {name}"
+            f" --axon.ip 127.0.0.1 --axon.external_ip 127.0.0.1 --axon.port {ports.enter_context(reserved_port())}"
+            f" --neuron.dir {tmp_path / name} --neuron.threads 1"
+        ).split()

@@ -1,0 +1,108 @@
+"""Whole subnets, one process for each neuron."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from template.chain.keys import verify
+from template.protocol import Receipt, Seal, Tally, digest_of
+from tests.kit import waggle, wait_until
+
+ROUNDS = 7
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def rounds(folder, node):
+    return [event for event in lines(folder / node["name"] / "events.jsonl") if event["event"] == "round"]
+
+
+@pytest.fixture(scope="module")
+def devnet(tmp_path_factory, spec_file, data_folder):
+    folder = tmp_path_factory.mktemp("devnet")
+    cast = ["--miners", 3, "--validators", 2, "--cheat", "noise", "--cheat", "poison"]
+    done = waggle("devnet", "--dir", folder, "--run", spec_file, "--data", data_folder, "--rounds", ROUNDS, *cast)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return folder, json.loads((folder / "nodes.json").read_text()), done.stdout
+
+
+def test_all_nodes_hold_one_hash_in_every_round_and_the_loss_falls(devnet):
+    folder, nodes, output = devnet
+    histories = {tuple((event["round"], event["state_hash"]) for event in rounds(folder, node)) for node in nodes}
+    (history,) = histories
+    assert [number for number, _ in history] == list(range(1, ROUNDS + 1))
+    assert history[-1][1] in output
+    start, *losses = [event["loss"] for event in lines(folder / "validator-1/events.jsonl") if "loss" in event]
+    assert losses[-1] < losses[0] < start - 1
+
+
+def test_honest_miners_are_paid_and_cheats_get_exactly_zero(devnet):
+    folder, nodes, _ = devnet
+    weights = json.loads((folder / "summary.json").read_text())["weights"]
+    assert sum(weights.values()) == pytest.approx(1)
+    for node in nodes[2:]:
+        assert weights[str(node["uid"])] == 0 if node["cheat"] else weights[str(node["uid"])] > 0.1
+    cheats = {node["uid"] for node in nodes if node["cheat"]}
+    assert not any(cheats & set(event["roster"]) for event in rounds(folder, nodes[0]))
+
+
+def test_the_miners_reduce_with_no_repairs_and_no_help(devnet):
+    folder, nodes, _ = devnet
+    assert not any(event["repairs"] for node in nodes for event in rounds(folder, node))
+    assert not any(event["averaged_parts_sent"] for node in nodes[:2] for event in rounds(folder, node))
+    assert all(any(event["reduced"] for event in rounds(folder, node)) for node in nodes[2:5])
+
+
+def test_every_miner_holds_the_signed_receipt_of_every_round(devnet):
+    folder, nodes, _ = devnet
+    log = lines(folder / "validator-1/scores.jsonl")
+    for node in nodes[2:]:
+        own = lines(folder / node["name"] / "scores.jsonl")
+        assert own == [receipt for receipt in log if receipt["uid"] == node["uid"]]
+        assert [(r["round"], r["peer_id"]) for r in own] == [(n, node["peer_id"]) for n in range(1, ROUNDS + 1)]
+        assert Receipt(**own[-1]).verified(verify, nodes[0]["hotkey"]).hotkey == node["hotkey"]
+
+
+def test_each_seal_names_its_parent_and_the_receipts_before_it(devnet):
+    folder, nodes, _ = devnet
+    blobs = {path.name: path.read_bytes() for path in (folder / "validator-1/blobs/public").iterdir()}
+    seals = sorted((Seal.decode(data) for data in blobs.values() if b"state_after" in data), key=lambda s: s.round)
+    assert [seal.parent for seal in seals] == [None] + [seal.digest for seal in seals[:-1]]
+    receipts = (folder / "validator-1/scores.jsonl").read_bytes().splitlines()[-10:-5]
+    tally = Tally.decode(blobs[seals[-1].tally]).verified(verify, nodes[0]["hotkey"])
+    assert list(tally.receipts) == [digest_of(receipt) for receipt in receipts]
+
+
+def test_scores_are_shown_and_filtered(devnet):
+    folder, nodes, _ = devnet
+    table = waggle("scores", folder).stdout
+    assert table.count("harmful") >= 1 and max(map(len, table.splitlines())) <= 80
+    chosen = json.loads(waggle("scores", folder, "--uid", nodes[2]["uid"], "--round", 2, "--json").stdout)
+    assert [(receipt["uid"], receipt["round"]) for receipt in chosen] == [(nodes[2]["uid"], 2)]
+
+
+def test_it_outlives_a_miner_and_ctrl_c_stops_every_process(tmp_path, spec_file, data_folder):
+    folder = tmp_path / "net"
+    flags = ["--dir", folder, "--run", spec_file, "--data", data_folder, "--miners", "2", "--rounds", "1000"]
+    command = [sys.executable, "-m", "template.cli", "devnet", *flags, "--block-time", "2"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as devnet:
+        try:
+            wait_until((folder / "nodes.json").exists)
+            validator, survivor, victim = json.loads((folder / "nodes.json").read_text())
+            wait_until(lambda: rounds(folder, victim))
+            started = psutil.Process(devnet.pid).children(recursive=True)
+            psutil.Process(victim["pid"]).kill()
+            wait_until(lambda: rounds(folder, validator)[-1]["roster"] == [survivor["uid"]])
+        finally:
+            devnet.send_signal(signal.SIGINT)
+            output = devnet.communicate(timeout=120)[0]
+    assert devnet.returncode == 130 and "Traceback" not in output and "miner-2 (UID 3) died" in output
+    assert len(started) == 6  # three neurons and their daemons
+    wait_until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in started), 60)
+    assert not any("Traceback" in path.read_text() for path in folder.glob("*/output.log"))

@@ -1,0 +1,97 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from template.averaging.parts import Layout
+from template.averaging.state import State
+from template.devnet.cheats import noise, poison
+from template.incentive.judge import Case, Judge, Submission
+from template.incentive.screen import Refusal
+from template.incentive.standings import Standings
+from template.metagraph import Neuron
+from template.protocol import Verdict
+from template.training.job import Job, train
+from tests.kit import DIGEST, make_learner
+
+
+def scaled(factor):
+    return lambda job: replace(update := train(job), delta=update.delta * factor)
+
+
+def other_rows(job):
+    return train(replace(job, hotkey="someone else"))
+
+
+@pytest.fixture(scope="module")
+def warm(spec, dataset):
+    """A state some way into training."""
+    learner = make_learner(spec, dataset)
+    for number in range(4):
+        train(Job(learner, dataset, learner.weights(), number, number, "warm", "", 8))
+    return State.at_rest(Layout(spec.codec, learner.size), learner.weights())
+
+
+@pytest.fixture
+def play(learner, dataset, warm):
+    def play(strategies, rounds=1, state=warm):
+        miners = [Neuron(uid, f"hotkey {uid}") for uid in range(len(strategies))]
+        standings, judgements = Standings(run=DIGEST), []
+        for number in range(1, rounds + 1):
+            job, entries = Job(learner, dataset, state.weights, number, 4, "hash", "reference", 8), {}
+            for miner, strategy in zip(miners, strategies, strict=True):
+                update = strategy(own := replace(job, hotkey=miner.hotkey))
+                parts = state.layout.encode_update(update.delta)
+                entries[miner.uid] = Submission(own.stream[: update.rows], parts.__getitem__)
+            case = Case(number, state, miners, entries, state.layout.encode_update(train(job).delta), f"seed {number}")
+            judgements.append(Judge(learner, dataset).judge(case, standings))
+            state, standings = judgements[-1].state, judgements[-1].standings
+        return judgements, standings.shares(miners)
+
+    return play
+
+
+def test_honest_work_is_paid_and_nothing_else(play):
+    judgements, shares = play([train, train, other_rows, noise, poison], rounds=4)
+    assert min(shares[0], shares[1]) > 0.3
+    assert shares[2] == shares[3] == shares[4] == 0
+    assert all({0, 1} <= set(judgement.roster) <= {0, 1, 2} for judgement in judgements)
+    assert judgements[-1].findings[2].verdict is Verdict.NO_WORK
+    assert judgements[-1].findings[4].verdict is Verdict.HARMFUL
+    assert judgements[-1].loss < judgements[0].loss
+
+
+def test_a_majority_of_attackers_merges_nothing(play):
+    (judgement,), _ = play([train, poison, poison, poison])
+    assert list(judgement.roster) == [0]
+
+
+@pytest.mark.parametrize("strategies", [[], [poison], [poison, noise]], ids=len)
+def test_with_no_good_update_the_weights_stay_and_no_one_is_paid(play, warm, strategies):
+    (judgement,), shares = play(strategies, state=replace(warm, momentum=torch.ones_like(warm.weights)))
+    assert judgement.state.hash == warm.hash and not judgement.roster and not any(shares.values())
+
+
+def test_a_step_that_raises_the_loss_is_not_taken(play, warm):
+    (judgement,), _ = play([train], state=replace(warm, momentum=torch.randn_like(warm.weights)))
+    assert judgement.state.hash == warm.hash and judgement.findings[0].verdict is Verdict.HELD
+
+
+def test_a_larger_update_buys_neither_pay_nor_sway(play):
+    ((plain,), _), ((loud,), _) = play([train, train]), play([train, scaled(8)])
+    assert loud.findings[1].signals == plain.findings[1].signals
+    assert loud.state.hash == plain.state.hash
+
+
+@pytest.mark.parametrize(("factor", "word"), [(torch.nan, "NaN"), (torch.inf, ""), (1e6, "huge"), (0, "zero")])
+def test_a_broken_update_costs_only_its_miner(play, factor, word):
+    (judgement,), _ = play([train, scaled(factor)])
+    assert list(judgement.roster) == [0]
+    assert judgement.findings[1].verdict is Verdict.INVALID and word in judgement.findings[1].reason
+
+
+def test_an_earlier_refusal_reaches_the_finding(learner, dataset, warm):
+    reference = warm.layout.encode_update(torch.ones_like(warm.weights))
+    case = Case(1, warm, [Neuron(7, "h")], {7: Refusal(Verdict.ABSENT, "away")}, reference, "seed")
+    finding = Judge(learner, dataset).judge(case, Standings(run=DIGEST)).findings[7]
+    assert (finding.verdict, finding.reason) == (Verdict.ABSENT, "away")

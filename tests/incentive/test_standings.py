@@ -1,0 +1,59 @@
+from dataclasses import replace
+
+import pytest
+
+from template.incentive.signals import Estimate, Signals
+from template.incentive.standings import Evidence, Standing, Standings, Yardstick, weighted_median
+from template.metagraph import Neuron
+from tests.kit import DIGEST
+
+MINERS = [Neuron(1, "a"), Neuron(2, "b")]
+GOOD = Evidence(gain=1, work=1, error=0.1)
+
+
+def after(*rounds):
+    standings = Standings(run=DIGEST)
+    for number, evidence in enumerate(rounds, 1):
+        standings = standings.after(number, MINERS, evidence, window=12)
+    return standings
+
+
+def test_pay_is_gain_times_work_squared():
+    shares = after({1: Evidence(gain=0.5, work=2, error=0.1), 2: GOOD}).shares(MINERS)
+    assert shares == pytest.approx({1: 2 / 3, 2: 1 / 3})
+    assert Standing(rounds=[Evidence(gain=50, work=1, error=0.1)]).score == 2
+
+
+def test_work_must_be_significant_and_a_real_share():
+    noisy = Evidence(gain=1, work=1, error=0.5)
+    assert Standing(rounds=[noisy]).score == 0 and not Standing(rounds=[noisy]).shows_no_work
+    assert Standing(rounds=[noisy] * 4).score == 1
+    assert Standing(rounds=[Evidence(gain=1, work=0.2, error=0.001)] * 12).score == 0
+
+
+def test_lucky_rounds_do_not_outweigh_unlucky_ones():
+    assert Standing(rounds=[Evidence(gain=1, work=w, error=0.01) for w in (1, -1) * 4]).score == 0
+
+
+def test_a_miner_that_stops_comes_to_exactly_zero():
+    history = [{1: GOOD, 2: GOOD}] * 12
+    assert 0 < after(*history, {1: GOOD}).shares(MINERS)[2] < 0.5
+    assert after(*history, *[{1: GOOD}] * 10).shares(MINERS) == {1: 1.0, 2: 0.0}
+
+
+def test_a_standing_follows_a_hotkey_swap_and_ends_with_deregistration():
+    standings = Standings.decode(after({1: GOOD}).encode())
+    assert standings.of(replace(MINERS[0], hotkey="swapped")).proven
+    assert not standings.of(replace(MINERS[0], registered_at=9)).proven
+
+
+def test_idle_hotkeys_cannot_move_the_median():
+    assert weighted_median([0, 0, 0, 0, 5, 6, 7], [0, 0, 0, 0, 0.3, 0.4, 0.3]) == 6
+    assert weighted_median([1, 2, 9], [0, 0, 0]) == 2
+
+
+def test_late_in_a_run_gain_fades_and_only_the_clearly_worse_are_refused():
+    yardstick = Yardstick(gain=Estimate(-0.001, 0.001), work=Estimate(2, 0.2))
+    assert yardstick.relative(Signals(Estimate(-0.002, 0.001), Estimate(2, 0.2))) == GOOD
+    worse = yardstick.relative(Signals(Estimate(-0.02, 0.001), Estimate(2, 0.2)))
+    assert worse.gain < 0 and worse.work == 0

@@ -1,0 +1,80 @@
+"""What tests in several packages share."""
+
+import asyncio
+import subprocess
+import sys
+import time
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from template.chain.local.ledger import RAO, Ledger, Rules, Slot
+from template.chain.local.server import LocalChain
+from template.settings import Compute
+from template.training.learner import Learner
+
+ROOT = Path(__file__).parent.parent
+DIGEST = "ab" * 32
+PEER_ID = "12D3KooWBagAP7T5tePgafewK6QYJELuHCn3zB1HPR2rmvpzLh9V"
+TINY_SPEC = """
+name = "tiny"
+rounds = 8
+
+[model]
+architecture = "llama"
+config = { hidden_size = 48, intermediate_size = 128, num_hidden_layers = 2, num_attention_heads = 2 }
+
+[inner]
+lr = 8e-3
+steps = 12
+batch = 8
+max_batch = 16
+
+[outer]
+momentum = 0.5
+
+[codec]
+part_size = 8192
+"""
+
+
+def make_learner(spec, dataset, *flags):
+    return Learner(spec, dataset.index, Compute.parse(["--neuron.threads", "1", "--neuron.device", "cpu", *flags]))
+
+
+def changed(spec, **sections):
+    """A spec with some fields of some sections replaced."""
+    fields = spec.model_dump()
+    for name, value in sections.items():
+        fields[name] = fields[name] | value if isinstance(value, dict) else value
+    return type(spec).model_validate(fields)
+
+
+def waggle(*args, timeout=900):
+    command = [sys.executable, "-m", "template.cli", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=False)
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return result
+
+
+async def until(condition, seconds=300):
+    return await asyncio.to_thread(wait_until, condition, seconds)
+
+
+@asynccontextmanager
+async def local_chain(wallets, validators=(1,), **rules):
+    """A chain on which `wallets` hold UIDs in order. The first owns the subnet."""
+    slots = [Slot(wallet.hotkey, wallet.sdk.coldkeypub.ss58_address, 0, 0) for wallet in wallets]
+    ledger = Ledger(Rules(**rules), slots)
+    for rank, uid in enumerate(validators):
+        ledger.change(uid, stake=(9000 - rank) * RAO)
+    ledger.grant_permits()
+    async with LocalChain(ledger).serving() as local:
+        for _ in range(ledger.rules.finality_lag + 1):
+            local.make_block()
+        yield local

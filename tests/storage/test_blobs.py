@@ -1,0 +1,21 @@
+from template.storage.blobs import PUBLIC, Blobs, round_shelf
+
+
+def test_a_blob_lasts_as_long_as_its_longest_shelf(tmp_path):
+    blobs = Blobs(tmp_path)
+    old, renewed, public = (blobs.put(data, round_shelf(1)) for data in (b"old", b"renewed", b"public"))
+    blobs.put(b"renewed", round_shelf(10))
+    blobs.put(b"renewed", round_shelf(2))
+    blobs.put(b"public", PUBLIC)
+    blobs.drop_rounds_before(3)
+    for view in (blobs, Blobs(tmp_path)):
+        assert [view.find(digest) for digest in (old, renewed, public)] == [None, b"renewed", b"public"]
+        assert view.is_public(public) and not view.is_public(renewed)
+
+
+def test_a_damaged_blob_counts_as_missing_and_can_be_put_again(tmp_path):
+    blobs = Blobs(tmp_path)
+    digest = blobs.put(b"whole", PUBLIC)
+    (tmp_path / PUBLIC / digest).write_bytes(b"who")
+    assert blobs.find(digest) is None
+    assert blobs.get(blobs.put(b"whole", PUBLIC)) == b"whole"

@@ -1,0 +1,80 @@
+import asyncio
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from template.averaging.parts import Layout
+from template.protocol import Manifest, Member, Seal
+from template.spec import Codec, Codecs
+from template.swarm.allreduce import AllReduce, share_parts
+from tests.kit import DIGEST, PEER_ID
+
+DENSE = Codec(name="dense", bits=32)
+LAYOUT = Layout(Codecs(update=DENSE, average=DENSE, part_size=1024), 9000)
+UPDATES = torch.randn(3, LAYOUT.size, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture
+async def sealed(start_host, wallets):
+    """A validator that has sealed three miners' updates."""
+    validator, *miners = [await start_host(uid) for uid in range(4)]
+    roster, encoded, shelf = [], [LAYOUT.encode_update(update) for update in UPDATES], "round-00000001"
+    for miner, parts in zip(miners, encoded, strict=True):
+        for blobs in (miner.swarm.blobs, validator.swarm.blobs):
+            fields = {"run": DIGEST, "round": 1, "peer_id": PEER_ID, "base": DIGEST, "rows": 1}
+            manifest = Manifest(signer=wallets[0].hotkey, parts=[blobs.put(part, shelf) for part in parts], **fields)
+            blobs.put(manifest.encode(), shelf)
+        roster.append(Member(peer=miner.peer, manifest=manifest.digest, scale=1 / 3))
+    averaged = [LAYOUT.reduce(i, [parts[i] for parts in encoded], [1 / 3] * 3) for i in range(len(LAYOUT))]
+    seal = Seal(
+        **dict.fromkeys(("run", "parent", "state_before", "state_after"), DIGEST),
+        **dict.fromkeys(("start_block", "round", "steps"), 1),
+        signer=wallets[0].hotkey,
+        roster=roster,
+        parts=[validator.swarm.blobs.put(part, shelf) for part in averaged],
+        reducers=share_parts([miner.peer for miner in miners], len(LAYOUT)),
+    )
+    return validator, miners, seal
+
+
+async def all_reduce(validator, miners, seal):
+    runs = [AllReduce(miner.swarm, LAYOUT, seal, validator.peer, seconds=120) for miner in miners]
+    await asyncio.gather(*(run.run() for run in runs))
+    results = [LAYOUT.decode_update(map(miner.swarm.blobs.get, seal.parts)) for miner in miners]
+    assert all(torch.equal(result, results[0]) for result in results)
+    torch.testing.assert_close(results[0], UPDATES.mean(dim=0))
+    return runs, results[0]
+
+
+async def test_with_no_faults_the_miners_need_no_help_and_match_hiveminds_averager(sealed, tmp_path):
+    validator, miners, seal = sealed
+    runs, result = await all_reduce(validator, miners, seal)
+    assert [run.repairs for run in runs] == [0, 0, 0]
+    assert [run.reduced for run in runs] == [[0, 1, 2], [3, 4, 5], [6, 7, 8]]
+    assert validator.swarm.link.bytes_sent == 0
+    torch.save(UPDATES, path := tmp_path / "rows.pt")
+    subprocess.run([sys.executable, Path(__file__).with_name("stock_averager.py"), path], check=True, timeout=400)
+    torch.testing.assert_close(result, torch.load(path))
+
+
+async def test_a_lying_reducer_costs_repairs_and_not_correctness(sealed):
+    validator, miners, seal = sealed
+    miners[2].tamper = lambda body: bytes(len(body))
+    runs, _ = await all_reduce(validator, miners, seal)
+    assert runs[0].repairs >= 3 and runs[2].repairs == 0
+
+
+async def test_a_dead_reducer_costs_repairs_and_not_correctness(sealed):
+    validator, miners, seal = sealed
+    await miners.pop().swarm.link._p2p.shutdown()
+    runs, _ = await all_reduce(validator, miners, seal)
+    assert all(run.repairs >= 3 and len(run.reduced) == 3 for run in runs)
+
+
+async def test_with_no_reducers_the_validator_serves_the_average(sealed):
+    validator, miners, seal = sealed
+    runs, _ = await all_reduce(validator, miners, seal.model_copy(update={"reducers": ()}))
+    assert not any(run.repairs or run.reduced for run in runs)

@@ -1,0 +1,112 @@
+import asyncio
+import os
+from ipaddress import ip_address
+
+import psutil
+import pytest
+
+from template.errors import BadMessage, WaggleError
+from template.protocol import Request, Status, digest_of
+from template.storage.blobs import PUBLIC
+from template.swarm.client import Unavailable
+from template.swarm.identity import Identity, check_binding
+from template.swarm.link import Link, Unreachable
+
+BLOB = os.urandom(5 << 20)  # more than hivemind's unary calls can carry
+DIGEST = digest_of(BLOB)
+
+
+async def fetch(host, *sources, seconds=60):
+    return await host.swarm.fetch(DIGEST, len(BLOB), [source.peer for source in sources], seconds, "round-1")
+
+
+async def test_a_fetch_waits_for_the_blob_and_maps_both_peers_to_uids(start_host):
+    a, b = await start_host(1), await start_host(2)
+    fetching = asyncio.create_task(fetch(a, b))
+    assert await a.swarm.greet(b.peer) and not fetching.done()
+    b.swarm.blobs.put(BLOB, "round-1")
+    assert await fetching == b.peer and a.swarm.blobs.get(DIGEST) == BLOB
+    assert (a.swarm.peers.name(b.peer.peer_id), b.swarm.peers.name(a.peer.peer_id)) == ("UID 2", "UID 1")
+
+
+async def test_an_unregistered_peer_gets_public_blobs_only(start_host):
+    stranger, server = await start_host(7), await start_host(1)
+    server.swarm.blobs.put(BLOB, "round-1")
+    assert not await stranger.swarm.greet(server.peer)
+    assert await stranger.swarm.link.ask(server.peer, Request(blob=DIGEST), len(BLOB)) == (Status.STRANGER, b"")
+    server.swarm.blobs.put(BLOB, PUBLIC)
+    assert await fetch(stranger, server) == server.peer
+
+
+@pytest.mark.parametrize(("tamper", "word"), [(lambda b: b[::-1], "wrong bytes"), (lambda b: b + b"!", "at most")])
+async def test_a_lying_source_is_named_and_passed_over(start_host, caplog, tamper, word):
+    me, liar, honest = [await start_host(uid) for uid in (1, 2, 3)]
+    liar.tamper = tamper
+    for host in (liar, honest):
+        host.swarm.blobs.put(BLOB, "round-1")
+    with pytest.raises(Unavailable, match=f"UID 2: .*{word}"):
+        await fetch(me, liar)
+    assert await fetch(me, liar, honest) == honest.peer
+    assert "instead of UID 2" in caplog.text
+
+
+async def test_a_peer_with_no_address_is_fetched_from_once_it_has_called(start_host):
+    validator, client = await start_host(1), await start_host(2)
+    client.swarm.blobs.put(BLOB, "round-1")
+    client.peer = client.peer.model_copy(update={"address": None})
+    with pytest.raises(Unavailable):
+        await fetch(validator, client, seconds=0.3)
+    await client.swarm.greet(validator.peer)
+    assert await fetch(validator, client) == client.peer
+
+
+async def test_a_node_on_the_internet_does_not_dial_a_private_address(start_host):
+    a, b = await start_host(1), await start_host(2)
+    a.swarm.link.private_network = False
+    assert not await a.swarm.link.accepts_calls(b.peer)
+    with pytest.raises(Unreachable):
+        await a.swarm.link.ask(b.peer, Request(blob=DIGEST), 1)
+    assert await b.swarm.link.accepts_calls(a.peer)
+
+
+async def test_a_call_leaves_from_a_fresh_port_so_that_two_at_once_cannot_collide(start_host):
+    a, b = await start_host(1), await start_host(2)
+    assert await a.swarm.greet(b.peer)
+    ports = [int(host.peer.address.rpartition(":")[2]) for host in (a, b)]
+    links = psutil.Process(a.swarm.link._p2p._child.pid).net_connections()
+    (outgoing,) = [link for link in links if link.raddr and link.raddr.port == ports[1]]
+    assert outgoing.laddr.port != ports[0]
+
+
+async def test_a_bad_request_costs_the_server_nothing(start_host):
+    a, b = await start_host(1), await start_host(2)
+    for request in (Request(), Request.model_construct(blob="x" * 5000), Request.model_construct(blob="../peer.key")):
+        assert (await a.swarm.link.ask(b.peer, request, 1))[0] is Status.MALFORMED
+    assert await a.swarm.greet(b.peer)
+
+
+async def test_strangers_are_served_at_a_limited_rate(start_host):
+    server = (await start_host(1)).server
+    statuses = [(await server.answer("stranger", Request(blob=DIGEST)))[0] for _ in range(200)]
+    assert statuses[0] is Status.STRANGER and Status.BUSY in statuses
+    assert (await server.answer("another", Request(blob=DIGEST)))[0] is Status.STRANGER
+
+
+async def test_a_busy_port_is_refused(start_host, tmp_path):
+    port = int((await start_host(1)).peer.address.rpartition(":")[2])
+    with pytest.raises(WaggleError, match=r"--axon\.port"):
+        async with Link.listen(Identity(tmp_path / "other.key"), ip_address("127.0.0.1"), port):
+            pass
+
+
+def test_a_binding_needs_both_keys(wallets, tmp_path):
+    identity, other = Identity(tmp_path / "a.key"), Identity(tmp_path / "b.key")
+    binding = identity.bind(wallets[1], 1)
+    check_binding(binding, 1, Identity(tmp_path / "a.key").peer_id)
+    claimed = binding.model_copy(update={"signer": wallets[2].hotkey}).signed(wallets[2].sign)
+    borrowed = other.bind(wallets[1], 1).model_copy(update={"signature": binding.signature})
+    for args in ((claimed, 1, identity.peer_id), (borrowed, 1, other.peer_id), (binding, 2, identity.peer_id)):
+        with pytest.raises(BadMessage):
+            check_binding(*args)
+    with pytest.raises(BadMessage):
+        check_binding(binding, 1, other.peer_id)

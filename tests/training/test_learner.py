@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+import torch
+
+from template.errors import WaggleError
+from template.training.job import Job, train
+from template.training.optimizers import Muon, learning_rate
+from template.training.shards import STARTS, TRAINED, Row
+from tests.kit import changed, make_learner
+
+
+def document(text):
+    return Row(np.array(list(text), np.int32), np.array([STARTS] + [TRAINED] * (len(text) - 1), np.uint8))
+
+
+def test_row_losses_are_those_of_transformers(learner):
+    rows = [document(b"import os, sys"), document(b"x = 1")]
+    for row, total in zip(rows, learner.losses(rows).sums, strict=True):
+        tokens = torch.tensor(row.tokens)[None].long()
+        assert total / row.targets == pytest.approx(learner.model(tokens, labels=tokens).loss.item(), rel=1e-5)
+
+
+def test_packed_documents_do_not_see_each_other(learner, dataset):
+    train(Job(learner, dataset, learner.weights(), 1, 0, "hash", "hotkey", 8))
+    parts = [document(b"def first(): pass"), document(b"return second")]
+    packed = Row(np.concatenate([p.tokens for p in parts]), np.concatenate([p.flags for p in parts]))
+    assert learner.losses([packed]).sums[0] == pytest.approx(learner.losses(parts).sums.sum(), rel=1e-5)
+
+
+def test_micro_batches_of_unequal_rows_give_the_same_gradient(spec, dataset):
+    rows = [document(b"print('hello')"[: 2 + 2 * n]) for n in range(7)]
+    gradients = []
+    for size in ("7", "2"):
+        learner = make_learner(changed(spec, inner={"clip": 0}), dataset, "--neuron.micro_batch", size)
+        learner.step(rows, 0)
+        gradients.append(torch.cat([parameter.grad.flatten() for parameter in learner.parameters]))
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_an_update_lowers_the_held_out_loss_and_carries_nothing_over(spec, dataset, optimizer):
+    learner = make_learner(changed(spec, inner={"optimizer": optimizer}), dataset)
+    rows = dataset.held_out(dataset.index.validation, 32)
+    job = Job(learner, dataset, learner.weights(), 1, 0, "", "", 8)
+    before, update = learner.losses(rows).mean, train(job)
+    learner.load(job.weights - update.delta)
+    assert learner.losses(rows).mean < before - 1
+    assert torch.equal(train(job).delta, update.delta)
+
+
+def test_a_miner_out_of_time_claims_only_what_it_trained(learner, dataset):
+    clock = iter([False, False, True])
+    assert train(Job(learner, dataset, learner.weights(), 1, 0, "", "", 8, clock.__next__)).rows == 24
+
+
+def test_tied_weights_count_once(spec, dataset, learner):
+    tied = changed(spec, model={"config": spec.model.config | {"tie_word_embeddings": True}})
+    assert learner.size - make_learner(tied, dataset).size == 257 * 48
+
+
+@pytest.mark.parametrize("shape", [(12, 20), (20, 12)])
+def test_muon_follows_torchs(shape):
+    torch.manual_seed(0)
+    ours, theirs = (torch.nn.Parameter(torch.ones(shape)) for _ in range(2))
+    optimizers = (
+        Muon([{"params": [ours], "weight_decay": 0.1}], lr=0.01, momentum=0.9),
+        torch.optim.Muon([theirs], lr=0.01, momentum=0.9, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+    )
+    for _ in range(3):
+        ours.grad = torch.randn(shape)
+        theirs.grad = ours.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (ours - theirs).norm() < 0.03 * (theirs - 1).norm()  # torch's works in bf16
+
+
+@pytest.mark.parametrize(
+    ("shape", "shares"),
+    [("constant", [1, 1, 1]), ("linear", [0.8, 0.4, 0.2]), ("cosine", [0.8828, 0.3172, 0.2]), ("wsd", [1, 0.6, 0.2])],
+)
+def test_schedules_worked_by_hand(spec, shape, shares):
+    schedule = {"shape": shape, "warmup_steps": 20, "decay_share": 0.4, "floor": 0.2}
+    spec = changed(spec, rounds=10, inner={"steps": 10, "lr": 1.0}, schedule=schedule)
+    assert [learning_rate(spec, step) for step in (9, 40, 80, 500)] == pytest.approx([0.5, *shares], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ({"architecture": "lama"}, "Did you mean llama"),
+        ({"config": {"hiden_size": 8}}, "Did you mean hidden_size"),
+        ({"config": {"attn_implementation": "someone/kernel"}}, "no field"),
+        ({"config": {"auto_map": {"AutoModel": "x.Y"}}}, "no field"),
+        ({"config": {"num_attention_heads": 5}}, "working model"),
+        ({"config": {"vocab_size": 100}}, "257 tokens"),
+        ({"config": {"max_position_embeddings": 32}}, "--max-length 32"),
+    ],
+)
+def test_a_model_that_cannot_work_is_refused(spec, dataset, model, message):
+    with pytest.raises(WaggleError, match=message):
+        make_learner(changed(spec, model=model | {"config": spec.model.config | model.get("config", {})}), dataset)
