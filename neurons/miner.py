@@ -17,6 +17,7 @@ from template.report.journal import SCORES_FILE, append_lines
 from template.storage.blobs import round_shelf
 from template.swarm.client import together
 from template.training.job import Strategy, Update, train
+from template.training.ranks import rank_count
 
 log = logging.getLogger("neurons.miner")
 
@@ -31,19 +32,23 @@ class Miner:
         if not await self.node.publish_address():
             log.warning("No public address was found, so this miner only calls out. Set --axon.external_ip to reduce.")
         self.follower = await Follower.join(self.node)
-        async for round_ in self.follower.rounds():
-            with surviving(f"take part in round {round_.number}"):
-                update = await self.train(round_)
-                blobs = await self.commit(round_, update)
-                await self.reveal(round_, blobs)
-            with surviving(f"follow round {round_.number}"):
-                await self.follower.follow(round_)  # waits for the seal, all-reduces and steps
-                await self.log_receipt(round_)
-            await self.follower.finish(round_)
+        with self.follower.saving_on_exit():
+            async for round_ in self.follower.rounds():
+                await self.play(round_)
+
+    async def play(self, round_: Round) -> None:
+        with surviving(f"take part in round {round_.number}"):
+            update = await self.train(round_)
+            blobs = await self.commit(round_, update)
+            await self.reveal(round_, blobs)
+        with surviving(f"follow round {round_.number}"):
+            await self.follower.follow(round_)  # waits for the seal, all-reduces and steps
+            await self.log_receipt(round_)
+        await self.follower.finish(round_)
 
     async def train(self, round_: Round) -> Update:
         node, run = self.node, self.follower.run
-        batch = node.settings.batch or run.spec.inner.batch
+        batch = node.settings.batch or min(run.spec.inner.batch * rank_count(), run.spec.inner.max_batch)
         if batch > run.spec.inner.max_batch:
             raise WaggleError(f"--neuron.batch is {batch}, and the run allows {run.spec.inner.max_batch}. Lower it.")
         update = await train_round(self.follower, round_, self.strategy, node.wallet.hotkey, batch)

@@ -31,19 +31,23 @@ class Validator:
 
     async def run(self) -> None:
         await self.join()
-        async for round_ in self.follower.rounds():
-            with surviving(f"score round {round_.number}"):
-                reference = await self.train_reference(round_)
-                screening = await self.scorer.screen(round_, reference.delta)
-                with surviving(f"seal round {round_.number}"):
-                    await self.seal(round_, screening)
-                await asyncio.to_thread(self.scorer.settle, screening)
-            with surviving(f"follow round {round_.number}"):
-                await self.follower.follow(round_)  # the winning seal, which need not be this validator's
-            with surviving("set weights"):
-                await self.weights.update(self.scorer.standings)
-            await self.follower.finish(round_, loss=await self.loss(), roster=roster(self.follower.seal, round_.number))
+        with self.follower.saving_on_exit():
+            async for round_ in self.follower.rounds():
+                await self.play(round_)
         await self.weights.update(self.scorer.standings, wait=True)
+
+    async def play(self, round_: Round) -> None:
+        with surviving(f"score round {round_.number}"):
+            reference = await self.train_reference(round_)
+            screening = await self.scorer.screen(round_, reference.delta)
+            with surviving(f"seal round {round_.number}"):
+                await self.seal(round_, screening)
+            await asyncio.to_thread(self.scorer.settle, screening)
+        with surviving(f"follow round {round_.number}"):
+            await self.follower.follow(round_)  # the winning seal, which need not be this validator's
+        with surviving("set weights"):
+            await self.weights.update(self.scorer.standings)
+        await self.follower.finish(round_, loss=await self.loss(), roster=roster(self.follower.seal, round_.number))
 
     async def join(self) -> None:
         node, founder = self.node, Founder(self.node)

@@ -1,4 +1,4 @@
-"""Writes that a crash cannot leave half done."""
+"""Writes that neither a crash nor a second process can leave half done."""
 
 import os
 import shutil
@@ -7,21 +7,52 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import filelock
+
 from template.errors import WaggleError
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o644) -> None:
-    """Replace `path` with `data` in one step."""
+@contextmanager
+def replacing(path: Path, mode: int = 0o644) -> Iterator[Path]:
+    """Yield a scratch file that replaces `path` in one step if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".partial-", delete=False) as file:
-        try:
-            file.write(data)
-            file.flush()
-            os.fchmod(file.fileno(), mode)
+    handle, name = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
+    os.close(handle)
+    try:
+        yield (scratch := Path(name))
+        scratch.chmod(mode)
+        with scratch.open("rb") as file:
             os.fsync(file.fileno())
-            Path(file.name).replace(path)
-        finally:
-            Path(file.name).unlink(missing_ok=True)
+        scratch.replace(path)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o644) -> None:
+    with replacing(path, mode) as scratch:
+        scratch.write_bytes(data)
+
+
+def link_atomically(link: Path, target: str) -> None:
+    scratch = link.with_name(f".partial-{link.name}")
+    scratch.symlink_to(target)
+    scratch.replace(link)
+
+
+@contextmanager
+def sole_use(folder: Path) -> Iterator[None]:
+    """Make `folder`, and keep any other Waggle process out of it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock, pid = filelock.FileLock(folder / "lock", blocking=False), folder / "pid"
+    try:
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise WaggleError(f"Process {pid.read_text()} already runs in {folder}. Stop it first.") from error
+    try:
+        pid.write_text(str(os.getpid()))
+        yield
+    finally:
+        lock.release()
 
 
 @contextmanager

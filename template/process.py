@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import sys
+import threading
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ import uvloop
 from template.errors import EXIT_BAD_INPUT, Setback, WaggleError
 from template.report.logs import as_text
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 T = TypeVar("T")
 
 
@@ -29,12 +31,24 @@ def refusals() -> Iterator[None]:
         sys.exit(1)
 
 
+@contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """An event that a stop signal sets, for work that stops at a point of its own choosing."""
+    stop = threading.Event()
+    before = {number: signal.signal(number, lambda *_: stop.set()) for number in STOP_SIGNALS}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
 def run_until_stopped(work: Coroutine[Any, Any, T]) -> T | None:
     """Run `work` on uvloop. A stop signal cancels it once, so that it can clean up; the result is then None."""
 
     async def supervise() -> T | None:
         task = asyncio.create_task(work)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
         await asyncio.wait([task])
         return None if task.cancelled() else task.result()

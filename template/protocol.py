@@ -142,7 +142,7 @@ class Charter(Signed):
     @model_validator(mode="after")
     def _portable(self) -> Self:
         if not self.spec.portable:
-            raise ValueError("a signed spec names its inputs by digest, never by a local path")
+            raise ValueError("a signed spec names its inputs by digest or commit, never by a local path")
         return self
 
     @property
@@ -151,9 +151,12 @@ class Charter(Signed):
         return str(self.spec.data.digest)
 
 
-class Shard(Record):
+class Blob(Record):
     digest: Digest
-    size: int = Field(ge=1, le=1 << 26)
+    size: int = Field(ge=0, le=1 << 26)
+
+
+class Shard(Blob):
     rows: int = Field(ge=1, le=1 << 16)
 
 
@@ -162,14 +165,18 @@ class DataIndex(Message):
 
     MAX_BYTES = 1 << 26
     tokenizer: str = Field(max_length=200)
+    tokenizer_files: dict[Annotated[str, Field(pattern=r"^\w[\w.-]{0,63}$")], Blob] = Field({}, max_length=16)
+    vocabulary: Digest | None = None  # None for the `bytes` tokenizer
+    answers: bool = False  # whether rows are prompts with answers, rather than running text
     vocab_size: int = Field(ge=2, le=1 << 24)
     max_length: int = Field(ge=2, le=1 << 20)
     train: tuple[Shard, ...] = Field(min_length=1)
     validation: tuple[Shard, ...] = Field(min_length=1)
+    test: tuple[Shard, ...] = ()
 
     @property
-    def shards(self) -> tuple[Shard, ...]:
-        return self.train + self.validation
+    def blobs(self) -> tuple[Blob, ...]:
+        return (*self.train, *self.validation, *self.test, *self.tokenizer_files.values())
 
 
 class StateIndex(Message):

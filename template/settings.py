@@ -1,10 +1,13 @@
 """One operator's own business, from flags, then the environment, then `.env`. Never hashed, never sent."""
 
 import argparse
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, NoReturn, Self
+from typing import Annotated, Any, Literal, NoReturn, Self
 
+from dotenv import dotenv_values
 from pydantic import AliasChoices, Field, IPvAnyAddress, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
@@ -23,6 +26,13 @@ def option(flags: str, variables: str, default: Any, description: str) -> Any:
         description=description,
         json_schema_extra={"flags": flags, "variables": variables},
     )
+
+
+def export_hub_token() -> None:
+    """The Hub's client reads HF_TOKEN from the environment alone. It has no flag, which `ps` would show."""
+    with suppress(UnicodeDecodeError):  # which the settings report
+        if token := dotenv_values(".env", encoding="utf-8-sig").get("HF_TOKEN"):
+            os.environ.setdefault("HF_TOKEN", token)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -104,6 +114,19 @@ class Compute(Options):
     )
     threads: Positive | None = option("--neuron.threads", "WAGGLE_THREADS", None, "CPU threads; all cores if unset.")
     micro_batch: Positive = option("--neuron.micro_batch", "WAGGLE_MICRO_BATCH", 16, "Rows in one forward pass.")
+    precision: Annotated[Literal["fp32", "bf16", "fp16"], AnyCase] = option(
+        "--neuron.precision", "WAGGLE_PRECISION", "fp32", "Autocast in training: fp32, bf16 or fp16."
+    )
+    gradient_checkpointing: bool = option(
+        "--neuron.gradient_checkpointing", "WAGGLE_GRADIENT_CHECKPOINTING", False, "Trade compute for memory."
+    )
+    compile: bool = option("--neuron.compile", "WAGGLE_COMPILE", False, "Run each layer through torch.compile.")
+    parallel: Annotated[Literal["ddp", "fsdp"], AnyCase] = option(
+        "--neuron.parallel", "WAGGLE_PARALLEL", "ddp", "How torchrun's ranks share the model: ddp or fsdp."
+    )
+    checkpoints: Annotated[Positive | Literal["all"], AnyCase] = option(
+        "--neuron.checkpoints", "WAGGLE_CHECKPOINTS", 3, "How many checkpoints to keep beside the best, or all."
+    )
 
 
 class Settings(Account, Compute):
@@ -130,8 +153,17 @@ class Settings(Account, Compute):
         "--neuron.charter", "WAGGLE_CHARTER", None, "Validators: the owner's signed spec, to start its run."
     )
     data: Path | None = option("--neuron.data", "WAGGLE_DATA", None, "The run's prepared shards, if you have them.")
+    model: Path | None = option(
+        "--neuron.model", "WAGGLE_MODEL", None, "The run's base model, if it is not on the Hub."
+    )
+    cache_mb: Annotated[int, Field(ge=256)] = option(
+        "--neuron.cache_mb", "WAGGLE_CACHE_MB", 2048, "MiB of fetched training shards to keep."
+    )
     batch: Positive | None = option(
-        "--neuron.batch", "WAGGLE_BATCH", None, "Miners: rows in a step, up to the spec's max_batch."
+        "--neuron.batch",
+        "WAGGLE_BATCH",
+        None,
+        "Miners: rows in a step, up to max_batch; the spec's batch for each rank if unset.",
     )
     keep_rounds: Annotated[int, Field(ge=2)] = option(
         "--neuron.keep_rounds", "WAGGLE_KEEP_ROUNDS", 3, "Rounds whose updates and states stay on disk."

@@ -1,5 +1,6 @@
 """A run's spec: everything that all nodes must agree on. docs/spec.md lists each field."""
 
+import re
 import tomllib
 from importlib.resources import files
 from pathlib import Path
@@ -34,9 +35,37 @@ class Section(BaseModel):
         return lowered
 
 
+class Lora(Section):
+    rank: int = Field(8, ge=1, le=1024)
+    alpha: int = Field(16, ge=1)
+    dropout: Fraction = 0.0
+    targets: tuple[Annotated[str, Field(pattern=r"^[\w.-]{1,100}$")], ...] = Field(("all-linear",), min_length=1)
+
+    @model_validator(mode="after")
+    def _all_or_some(self) -> Self:
+        if "all-linear" in self.targets and len(self.targets) > 1:
+            raise ValueError('"all-linear" stands alone in targets. Name the layers instead.')
+        return self
+
+
 class Model(Section):
-    architecture: Annotated[str, AnyCase, Field(pattern=r"^[a-z0-9_-]{1,64}$")]
+    architecture: Annotated[str, AnyCase, Field(pattern=r"^[a-z0-9_-]{1,64}$")] | None = None
+    hub: Annotated[str, Field(pattern=r"^(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}$")] | None = None
+    revision: Annotated[str, Field(pattern=r"^\w[\w./-]{0,99}$")] | None = None
+    path: str | None = None
+    digest: Digest | None = None
     config: dict[str, ConfigValue | dict[str, ConfigValue]] = {}
+    lora: Lora | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if [bool(self.architecture), bool(self.hub), bool(self.path or self.digest)].count(True) != 1:
+            raise ValueError("give exactly one of architecture, hub and path")
+        if self.revision and not self.hub:
+            raise ValueError("revision is for a model on the Hub. Set hub, or remove it.")
+        if self.lora and self.architecture:
+            raise ValueError("LoRA adapts a pretrained model. Set hub or path in place of architecture.")
+        return self
 
 
 class Data(Section):
@@ -139,6 +168,8 @@ class Spec(Section):
     name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")
     rounds: int = Field(ge=1, le=10**7)
     seed: int = Field(0, ge=0, lt=2**32)
+    eval_every: int = Field(1, ge=1)
+    save_every: int = Field(10, ge=1)
     model: Model
     data: Data = Data()
     inner: Inner
@@ -148,10 +179,19 @@ class Spec(Section):
     timing: Timing = Timing()
     scoring: Scoring = Scoring()
 
+    def changed(self, **changes: Any) -> Self:
+        """A checked copy with fields replaced. A dict replaces just the fields of a section that it names."""
+        fields = self.model_dump()
+        for name, value in changes.items():
+            fields[name] = fields[name] | value if isinstance(value, dict) else value
+        return self.model_validate(fields)
+
     @property
     def portable(self) -> bool:
         """Whether the spec means the same on every machine, and so may cross the network."""
-        return self.data == Data(digest=self.data.digest) and self.data.digest is not None
+        pinned = self.model.hub is None or re.fullmatch("[0-9a-f]{40}", self.model.revision or "") is not None
+        local = self.model.path or self.data.path or self.data.corpus
+        return pinned and not local and self.data.digest is not None
 
 
 def load_spec(name: str) -> Spec:
@@ -170,7 +210,6 @@ def load_spec(name: str) -> Spec:
         raise WaggleError(f"{path} is not valid TOML: {error}. Correct it there.") from error
     except ValidationError as error:
         raise WaggleError(f"{path}: {describe(error)} (docs/spec.md lists every field)") from error
-    if spec.data.path is None:
-        return spec
-    data = spec.data.model_copy(update={"path": str(path.parent / Path(spec.data.path).expanduser())})
-    return spec.model_copy(update={"data": data})
+    paths = {"data": spec.data.path, "model": spec.model.path}
+    found = {name: (path.parent / Path(given).expanduser()).resolve() for name, given in paths.items() if given}
+    return spec.changed(**{name: {"path": str(absolute)} for name, absolute in found.items()})

@@ -1,3 +1,4 @@
+import json
 import os
 import sysconfig
 from contextlib import ExitStack
@@ -11,8 +12,10 @@ from template.devnet.processes import reserved_port
 from template.settings import Settings
 from template.spec import load_spec
 from template.training.dataset import Dataset
-from template.training.prepare.text import prepare_text
+from template.training.prepare.pipeline import Recipe, prepare
+from tests.hub import standin_hub
 from tests.kit import TINY_SPEC, make_learner
+from tests.pretrained import RECORDS, make_pretrained
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -26,6 +29,7 @@ def no_operator_settings(monkeypatch, tmp_path):
     settable = {name for names in Settings.names("variables").values() for name in names}
     for name in [name for name in os.environ if name.upper() in settable]:
         monkeypatch.delenv(name)
+    monkeypatch.delenv("HF_TOKEN", raising=False)
     monkeypatch.chdir(tmp_path)
 
 
@@ -44,7 +48,7 @@ def spec(spec_file):
 @pytest.fixture(scope="session")
 def data_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data") / "shards"
-    prepare_text(sorted(Path(sysconfig.get_path("stdlib")).glob("[a-d]*.py")), folder, max_length=64)
+    prepare(sorted(Path(sysconfig.get_path("stdlib")).glob("[a-d]*.py")), folder, Recipe(max_length=64))
     return folder
 
 
@@ -77,3 +81,23 @@ def neuron_flags(wallet_folder, tmp_path):
             f" --axon.ip 127.0.0.1 --axon.external_ip 127.0.0.1 --axon.port {ports.enter_context(reserved_port())}"
             f" --neuron.dir {tmp_path / name} --neuron.threads 1"
         ).split()
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with standin_hub(tmp_path / "hub-home") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def pretrained(tmp_path_factory):
+    return make_pretrained(tmp_path_factory.mktemp("models") / "base")
+
+
+@pytest.fixture(scope="session")
+def answers_folder(tmp_path_factory, pretrained):
+    folder = tmp_path_factory.mktemp("answers")
+    (folder / "in.jsonl").write_text("\n".join(map(json.dumps, RECORDS)))
+    recipe = Recipe(str(pretrained), "Q: {question} A:", "answer", max_length=64)
+    prepare([folder / "in.jsonl"], folder / "shards", recipe)
+    return folder / "shards"

@@ -1,6 +1,7 @@
 """What tests in several packages share."""
 
 import asyncio
+import os
 import subprocess
 import sys
 import time
@@ -41,17 +42,14 @@ def make_learner(spec, dataset, *flags):
     return Learner(spec, dataset.index, Compute.parse(["--neuron.threads", "1", "--neuron.device", "cpu", *flags]))
 
 
-def changed(spec, **sections):
-    """A spec with some fields of some sections replaced."""
-    fields = spec.model_dump()
-    for name, value in sections.items():
-        fields[name] = fields[name] | value if isinstance(value, dict) else value
-    return type(spec).model_validate(fields)
+def waggle(*args, env=None, launcher=()):
+    command = [sys.executable, *launcher, "-m", "template.cli", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=900, env=os.environ | (env or {}))
 
 
-def waggle(*args, timeout=900):
-    command = [sys.executable, "-m", "template.cli", *map(str, args)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=False)
+def succeeded(done):
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def wait_until(condition, seconds=300):

@@ -10,7 +10,7 @@ from template import protocol
 from template.chain.keys import verify
 from template.errors import BadMessage
 from template.protocol import Charter, Commitment, Kind, Manifest, Seal
-from tests.kit import DIGEST, PEER_ID, changed
+from tests.kit import DIGEST, PEER_ID
 
 MESSAGES = [getattr(protocol, n) for n in ("Binding", "Charter", "DataIndex", "Manifest", "Receipt", "Request", "Seal")]
 JSON = st.recursive(
@@ -82,6 +82,6 @@ def test_a_message_from_before_a_field_was_added_still_verifies(wallets):
 
 
 def test_a_charter_never_names_a_local_path(spec, wallets):
-    local = changed(spec, data={"digest": DIGEST, "path": "/etc"}).model_dump(mode="json")
+    local = spec.changed(data={"digest": DIGEST, "path": "/etc"}).model_dump(mode="json")
     with pytest.raises(BadMessage, match="local path"):
         Charter.decode(json.dumps({"signer": wallets[0].hotkey, "netuid": 1, "spec": local}).encode())

@@ -2,8 +2,10 @@
 
 import typer
 
-from template.cli import data, devnet, neurons, scores
+from template.cli import data, devnet, models, neurons, scores
+from template.cli.common import MORE_FLAGS
 from template.process import refusals
+from template.settings import export_hub_token
 
 app = typer.Typer(
     help="Train one language model with strangers, on Bittensor.",
@@ -15,6 +17,9 @@ app = typer.Typer(
 app.command()(devnet.devnet)
 app.command(context_settings=neurons.OWN_FLAGS)(neurons.miner)
 app.command(context_settings=neurons.OWN_FLAGS)(neurons.validator)
+app.command(context_settings=MORE_FLAGS, epilog=models.EPILOG)(models.train)
+app.command("eval", context_settings=MORE_FLAGS, epilog=models.EPILOG)(models.evaluate)
+app.command()(models.export)
 app.command()(scores.scores)
 app.add_typer(data.app, name="data")
 app.add_typer(neurons.run_app, name="run")
@@ -22,4 +27,5 @@ app.add_typer(neurons.run_app, name="run")
 
 def main() -> None:
     with refusals():
+        export_hub_token()
         app(prog_name="waggle")

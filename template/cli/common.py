@@ -1,15 +1,22 @@
 """The options and the console that several commands share."""
 
+import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
+MORE_FLAGS: dict[str, object] = {"allow_extra_args": True, "ignore_unknown_options": True}  # for a group of settings
 RunOption = Annotated[str, typer.Option(metavar="SPEC", help="A TOML file, or the name of a shipped run.")]
 DataOption = Annotated[Path | None, typer.Option(help="Prepared shards, in place of the spec's data.")]
 RoundsOption = Annotated[int | None, typer.Option(min=1, help="Rounds to run; the spec's length if unset.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def print_figures(figures: Mapping[str, object], as_json: bool) -> None:
+    print(json.dumps(figures) if as_json else "\n".join(f"{name}: {value}" for name, value in figures.items()))
 
 
 def console(*, stderr: bool = False) -> Console:

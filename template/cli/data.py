@@ -1,26 +1,49 @@
 """`waggle data`."""
 
-import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.progress import Progress
 
-from template.cli.common import JsonOption
+from template.cli.common import JsonOption, console, print_figures
 
 app = typer.Typer(help="Turn files into training data.", no_args_is_help=True)
 
 
 @app.command()
 def prepare(
-    files: Annotated[list[Path], typer.Argument(help="UTF-8 text files, or folders of them.")],
+    files: Annotated[
+        list[str], typer.Argument(help="Text, JSONL, JSON or Parquet: files, folders or hf://datasets/….")
+    ],
     out: Annotated[Path, typer.Option(help="A new folder for the shards.")],
-    max_length: Annotated[int, typer.Option(min=8, max=32768, help="Tokens in a row.")] = 128,
+    tokenizer: Annotated[str, typer.Option(help="bytes, a model on the Hub (NAME[@REVISION]) or a folder.")] = "bytes",
+    template: Annotated[str | None, typer.Option(help="A string or file with {field} and {nested.field}.")] = None,
+    answer: Annotated[str | None, typer.Option(metavar="FIELD", help="What is trained, after the template.")] = None,
+    max_length: Annotated[
+        int | None, typer.Option(min=8, max=131_072, help="Tokens in a row; 128 for bytes, else 512.")
+    ] = None,
+    min_length: Annotated[int, typer.Option(min=1, max=65_536, help="Drop documents of fewer characters.")] = 1,
+    paragraphs: Annotated[bool, typer.Option("--paragraphs", help="Each paragraph of text is a document.")] = False,
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Skip and count broken records.")] = False,
+    held_out: Annotated[float, typer.Option(min=0, max=0.5, help="The share of rows for validation.")] = 0.05,
+    validation: Annotated[list[str] | None, typer.Option(metavar="FILE", help="In place of that share.")] = None,
+    test: Annotated[list[str] | None, typer.Option(metavar="FILE", help="For `waggle eval --test`.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Tokenize text, shuffle it and write it as shards."""
-    from template.training.prepare.text import prepare_text
+    """Tokenize text or records, shuffle them and write them as shards."""
+    from template.training.prepare import pipeline
 
-    done = prepare_text(files, out, max_length)
-    figures = {"records": done.records, "dropped": done.dropped, "tokens": done.tokens, "digest": done.index.digest}
-    print(json.dumps(figures) if as_json else "\n".join(f"{name}: {value}" for name, value in figures.items()))
+    recipe = pipeline.Recipe(tokenizer, template, answer, max_length, min_length, paragraphs, skip_bad, held_out)
+    with Progress(console=(err := console(stderr=True)), transient=True, disable=not err.is_terminal) as bar:
+        task = bar.add_task("Reading", total=None)
+        index, counts = pipeline.prepare(
+            files,
+            out,
+            recipe,
+            validation=validation or (),
+            test=test or (),
+            progress=lambda done, total: bar.update(task, completed=done, total=total),
+        )
+    print_figures({**asdict(counts), "digest": index.digest}, as_json)

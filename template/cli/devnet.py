@@ -19,6 +19,7 @@ def devnet(
     validators: Annotated[int, typer.Option(min=1, max=8)] = 1,
     rounds: RoundsOption = None,
     cheat: Annotated[list[str] | None, typer.Option(metavar="NAME", help="One more miner, which cheats.")] = None,
+    ranks: Annotated[int, typer.Option(min=1, max=64, help="Run the first miner as this many torchrun ranks.")] = 1,
     block_time: Annotated[float, typer.Option(min=0.1, help="The most seconds that a block takes.")] = 12.0,
 ) -> None:
     """Run a whole subnet on this machine, one process for each neuron."""
@@ -29,7 +30,7 @@ def devnet(
 
     folder = (dir or Path(time.strftime("devnet-%Y%m%d-%H%M%S"))).resolve()
     cheats = [name.lower() for name in cheat or []]
-    plan = Plan(folder, spec, data, miners, validators, rounds or spec.rounds, cheats, block_time)
+    plan = Plan(folder, spec, data, miners, validators, rounds or spec.rounds, cheats, block_time, ranks)
     summary = run_until_stopped(run_devnet(plan, out := console()))
     if summary is None:
         out.print("Stopped, with every neuron.")

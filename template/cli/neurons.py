@@ -5,13 +5,12 @@ from typing import Annotated
 
 import typer
 
-from template.cli.common import DataOption
+from template.cli.common import MORE_FLAGS, DataOption
 from template.errors import WaggleError
 from template.files import write_atomically
 from template.settings import Account, Settings
 from template.spec import load_spec
 
-MORE_FLAGS: dict[str, object] = {"allow_extra_args": True, "ignore_unknown_options": True}
 OWN_FLAGS = MORE_FLAGS | {"help_option_names": []}
 run_app = typer.Typer(help="For the subnet's owner.", no_args_is_help=True)
 

@@ -11,7 +11,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from template.settings import Settings
+from template.settings import Compute, Settings
 
 OUTPUT_FILE = "output.log"
 GRACE_SECONDS = 10
@@ -55,8 +55,10 @@ async def _stop(process: asyncio.subprocess.Process) -> None:
 async def running(members: Sequence[Member]) -> AsyncIterator[list[asyncio.subprocess.Process]]:
     """Start each member in a session of its own, and stop them all on the way out."""
     # The operator's settings for a live subnet must not reach these neurons, from the environment or from `.env`.
-    settings = {name for names in Settings.names("variables").values() for name in names}
+    own = Compute.model_fields  # but how this machine trains holds for them too
+    settings = {name for field, names in Settings.names("variables").items() if field not in own for name in names}
     environment = {name: value for name, value in os.environ.items() if name.upper() not in settings}
+    environment |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_WAIT_POLICY": "PASSIVE"}  # neurons share the cores
     processes: list[asyncio.subprocess.Process] = []
     try:
         for member in members:

@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +44,7 @@ class Plan:
     rounds: int
     cheats: Sequence[str]
     block_time: float
+    ranks: int = 1  # of the first honest miner
 
     @property
     def wallets(self) -> Path:
@@ -83,7 +84,7 @@ async def _register(plan: Plan, local: LocalChain, members: Sequence[Member]) ->
         await chain.wait_for(local.ledger.head + 1)
 
 
-def _command(plan: Plan, member: Member, endpoint: str, port: int, data: Path) -> list[str]:
+def _command(plan: Plan, member: Member, endpoint: str, new_port: Callable[[], int], data: Path) -> list[str]:
     flags = {
         "--netuid": NETUID,
         "--subtensor.chain_endpoint": endpoint,
@@ -92,15 +93,23 @@ def _command(plan: Plan, member: Member, endpoint: str, port: int, data: Path) -
         "--wallet.hotkey": "default",
         "--axon.ip": "127.0.0.1",
         "--axon.external_ip": "127.0.0.1",
-        "--axon.port": port,
+        "--axon.port": new_port(),
         "--neuron.dir": member.dir,
         "--neuron.last_round": plan.rounds,
     }
-    sharing = plan.validators if member.role == "validator" else plan.miners + len(plan.cheats)
-    flags["--neuron.threads"] = max(1, (os.cpu_count() or 1) // 2 // sharing)
+    # Validators screen while the miners wait, so they can have all the cores.
+    sharing = plan.validators + (plan.miners + len(plan.cheats) if member.role == "miner" else 0)
+    flags["--neuron.threads"] = max(1, (os.cpu_count() or 1) // sharing)
     if member.role == "validator":
         flags |= {"--neuron.charter": plan.folder / CHARTER_FILE, "--neuron.data": data}
     program = ["template.devnet.cheats", member.cheat] if member.cheat else [f"neurons.{member.role}"]
+    if plan.spec.model.path:
+        flags["--neuron.model"] = plan.spec.model.path
+    if plan.ranks > 1 and member.name == "miner-1":
+        torchrun = (
+            f"torch.distributed.run --nproc-per-node={plan.ranks} --master-addr=127.0.0.1 --master-port={new_port()}"
+        )
+        program = [*torchrun.split(), "-m", *program]
     return [sys.executable, "-m", *program, *(str(word) for pair in flags.items() for word in pair)]
 
 
@@ -116,7 +125,7 @@ async def run_devnet(plan: Plan, console: Console) -> Summary:
         local.quorum = len(members)
         with ExitStack() as ports:
             for member in members:
-                member.argv = _command(plan, member, local.endpoint, ports.enter_context(reserved_port()), data)
+                member.argv = _command(plan, member, local.endpoint, lambda: ports.enter_context(reserved_port()), data)
             async with running(members) as processes:
                 listed = [member.model_dump(mode="json") for member in members]
                 write_atomically(plan.folder / NODES_FILE, json.dumps(listed, indent=2).encode())

@@ -11,5 +11,5 @@ from template.training.model import build_model
 def sign_charter(spec: Spec, dataset: Dataset, owner: Wallet, netuid: int) -> Charter:
     """Raises WaggleError for a spec that nodes could not run on this data."""
     dataset.check_fits(spec)
-    build_model(spec, dataset.index)
-    return Charter(signer=owner.hotkey, netuid=netuid, spec=pin(spec, dataset)).signed(owner.sign)
+    build_model(spec := pin(spec, dataset), dataset.index)
+    return Charter(signer=owner.hotkey, netuid=netuid, spec=spec.changed(model={"path": None})).signed(owner.sign)

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from template import consensus
@@ -16,6 +17,7 @@ from template.node.states import fetch_state, store_state
 from template.protocol import Charter, Peer, Seal
 from template.report.journal import write_event
 from template.storage.blobs import PUBLIC
+from template.storage.checkpoints import About, Checkpoints
 from template.swarm.allreduce import AllReduce
 
 log = logging.getLogger(__name__)
@@ -49,6 +51,8 @@ class Follower:
         self.node, self.run, self.sealer, self.seal, self.state = node, run, sealer, seal, state
         self._checked = -1  # the last round whose winning seal, or lack of one, was followed
         self._all_reduce: AllReduce | None = None
+        self._checkpoints = Checkpoints(node.folder, node.settings.checkpoints)
+        self._last: About | None = None  # of the last round that was finished
 
     @classmethod
     async def join(cls, node: Node, when_no_run: Callable[[], Awaitable[None]] | None = None) -> Self:
@@ -160,3 +164,21 @@ class Follower:
         )
         link.bytes_sent = link.bytes_received = 0
         server.served.clear()
+        if self._checkpoints.due(about := self._about(fields.get("loss"))):
+            await asyncio.to_thread(self._save, about)
+        self._last = about
+
+    def _about(self, loss: float | None = None) -> About:
+        return About(spec=self.run.spec, round=self.seal.round, loss=loss, state_hash=self.state.hash)
+
+    def _save(self, about: About) -> None:
+        named = self.run.learner.named
+        self._checkpoints.save(about, {"weights": named(self.state.weights), "momentum": named(self.state.momentum)})
+
+    @contextmanager
+    def saving_on_exit(self) -> Iterator[None]:
+        """However the neuron ends, the state that it holds is left as a checkpoint."""
+        try:
+            yield
+        finally:
+            self._save(self._last if self._last and self._last.state_hash == self.state.hash else self._about())

@@ -1,23 +1,21 @@
 """A neuron's start-up and shutdown: its wallet, folder, chain and place in the swarm."""
 
 import logging
-import os
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import filelock
-
 from template import __version__
 from template.chain.client import Chain
 from template.chain.keys import Wallet, open_wallet
 from template.errors import BadMessage, Setback, WaggleError
+from template.files import sole_use
 from template.metagraph import Metagraph, Neuron
 from template.process import refusals, run_until_stopped
 from template.report.logs import start_logging
-from template.settings import Settings
+from template.settings import Settings, export_hub_token
 from template.storage.blobs import PUBLIC, Blobs
 from template.swarm.client import Swarm
 from template.swarm.identity import Identity
@@ -26,6 +24,7 @@ from template.swarm.peers import PeerMap
 from template.swarm.server import Server
 from template.training.dataset import SHARD_FOLDER, Dataset
 from template.training.learner import pick_device
+from template.training.ranks import leading
 
 log = logging.getLogger(__name__)
 
@@ -82,23 +81,9 @@ class Node:
         return True
 
 
-@contextmanager
-def _sole_use(folder: Path) -> Iterator[None]:
-    lock, pid = filelock.FileLock(folder / "lock", blocking=False), folder / "pid"
-    try:
-        lock.acquire()
-    except filelock.Timeout as error:
-        raise WaggleError(f"Process {pid.read_text()} already runs a neuron in {folder}. Stop it first.") from error
-    pid.write_text(str(os.getpid()))
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def _open_blobs(folder: Path, data: Path | None) -> Blobs:
-    blobs = Blobs(folder / "blobs")
-    if data is not None:
+def _open_blobs(folder: Path, settings: Settings) -> Blobs:
+    blobs = Blobs(folder / "blobs", cache_bytes=settings.cache_mb << 20)
+    if (data := settings.data) is not None:
         blobs.put(Dataset.open(data).index.encode(), PUBLIC)
         blobs.include(data / SHARD_FOLDER)
     return blobs
@@ -110,10 +95,9 @@ async def start_node(settings: Settings) -> AsyncIterator[Node]:
     endpoint, wallet, device = settings.endpoint, open_wallet(settings), pick_device(settings.device)
     overrides = parse_peers(settings.initial_peers) if settings.initial_peers else {}
     folder = (settings.dir or Path("~/.waggle", str(settings.netuid), wallet.hotkey)).expanduser()
-    folder.mkdir(parents=True, exist_ok=True)
-    with _sole_use(folder):
+    with sole_use(folder):
         start_logging(folder, debug=settings.debug, trace=settings.trace)
-        identity, blobs = Identity(folder / "peer.key"), _open_blobs(folder, settings.data)
+        identity, blobs = Identity(folder / "peer.key"), _open_blobs(folder, settings)
         async with Chain.connect(endpoint, settings.netuid) as chain:
             metagraph = await chain.metagraph()
             if (me := metagraph.find(wallet.hotkey)) is None:
@@ -142,4 +126,7 @@ def launch(role: str, life: Callable[[Node], Awaitable[None]], argv: Sequence[st
             await life(node)
 
     with refusals():
-        run_until_stopped(live(Settings.parse(argv, role)))
+        settings = Settings.parse(argv, role)
+        export_hub_token()
+        with leading(settings):
+            run_until_stopped(live(settings))

@@ -11,11 +11,13 @@ from template.averaging.parts import Layout
 from template.chain.keys import verify
 from template.errors import BadMessage
 from template.node.node import Node
-from template.protocol import Charter, DataIndex, Peer, Shard
+from template.protocol import Blob, Charter, DataIndex, Peer
 from template.spec import Spec
 from template.storage.blobs import DATA, PUBLIC
+from template.storage.inputs import keep_inputs
 from template.training.dataset import Dataset
 from template.training.learner import Halted, Learner
+from template.training.ranks import make_learner
 
 FETCH_SECONDS = 60  # that one source gets for a charter, a seal or a shard
 
@@ -45,7 +47,7 @@ class Run:
         spec, loop = charter.spec, asyncio.get_running_loop()
         await node.swarm.fetch(charter.data, DataIndex.MAX_BYTES, sources, FETCH_SECONDS, PUBLIC)
 
-        def read(shard: Shard) -> bytes:
+        def read(shard: Blob) -> bytes:
             if (data := node.blobs.find(shard.digest)) is not None:
                 return data
             fetch = node.swarm.fetch(shard.digest, shard.size, validator_peers(node), FETCH_SECONDS, DATA)
@@ -58,6 +60,9 @@ class Run:
 
         dataset = Dataset(DataIndex.decode(node.blobs.get(charter.data)), read)
         dataset.check_fits(spec)
-        learner = await asyncio.to_thread(Learner, spec, dataset.index, node.settings)
+        if spec.model.digest and node.settings.model:
+            spec = spec.changed(model={"path": str(node.settings.model.expanduser().resolve())})
+        await asyncio.to_thread(keep_inputs, node.blobs, dataset)
+        learner = await asyncio.to_thread(make_learner, spec, dataset.index, node.settings)
         learner.halt = node.stopping
         return cls(charter.digest, spec, dataset, learner, Layout(spec.codec, learner.size))

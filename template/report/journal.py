@@ -40,11 +40,16 @@ def read_events(folder: Path, event: str) -> list[dict[str, Any]]:
     return [fields for fields in events if fields["event"] == event]
 
 
+def node_folder(folder: Path) -> Path:
+    """`folder` itself or, for a devnet's, that of its first validator."""
+    if not (folder / NODES_FILE).exists():
+        return folder
+    nodes = json.loads((folder / NODES_FILE).read_bytes())
+    return folder / str(next(node["name"] for node in nodes if node["role"] == "validator"))
+
+
 def read_receipts(folder: Path) -> Iterator[Receipt]:
-    """The receipts in a neuron's folder, or those of a devnet's first validator."""
-    if (folder / NODES_FILE).exists():
-        nodes = json.loads((folder / NODES_FILE).read_bytes())
-        folder = folder / next(node["name"] for node in nodes if node["role"] == "validator")
+    folder = node_folder(folder)
     if not (folder / SCORES_FILE).exists():
         raise WaggleError(f"{folder} has no {SCORES_FILE}. Name a devnet's or a neuron's folder, once a round is over.")
     for number, line in _whole_lines(folder / SCORES_FILE):

@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,7 +11,8 @@ from template.files import write_atomically
 from template.protocol import digest_of
 
 PUBLIC = "public"  # charters, seals and tallies: served to anyone, and kept
-DATA = "data"  # shards that were fetched
+KEPT = "kept"  # held-out shards and the tokenizer
+DATA = "data"  # training shards that were fetched: a cache, from which the least recently used go first
 
 
 def round_shelf(number: int) -> str:
@@ -21,10 +23,11 @@ def round_shelf(number: int) -> str:
 class Blobs:
     """Safe to use from several threads."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, cache_bytes: int = 1 << 30) -> None:
+        self.folder, self._cache_bytes = folder, cache_bytes
         self._lock = threading.Lock()
         self._paths = {path.name: path for path in sorted(folder.glob("*/[0-9a-f]*"), key=self._lifetime)}
+        self._cached = OrderedDict((path, path.stat().st_size) for path in (folder / DATA).glob("[0-9a-f]*"))
 
     @staticmethod
     def _lifetime(path: Path) -> tuple[bool, str]:
@@ -47,7 +50,17 @@ class Blobs:
             write_atomically(path, data)
             with self._lock:
                 self._paths[path.name] = max(path, self._paths.get(path.name, path), key=self._lifetime)
+                if shelf == DATA:
+                    self._cache(path, len(data))
         return path.name
+
+    def _cache(self, path: Path, size: int) -> None:
+        self._cached[path] = size
+        while len(self._cached) > 1 and sum(self._cached.values()) > self._cache_bytes:
+            (oldest, _) = self._cached.popitem(last=False)
+            oldest.unlink(missing_ok=True)
+            if self._paths.get(oldest.name) == oldest:
+                del self._paths[oldest.name]
 
     def find(self, digest: str) -> bytes | None:
         """The blob, or None if it is not here or was damaged on disk."""
@@ -55,6 +68,8 @@ class Blobs:
             return None
         with suppress(FileNotFoundError):
             if digest_of(data := path.read_bytes()) == digest:
+                with self._lock, suppress(KeyError):
+                    self._cached.move_to_end(path)
                 return data
         self._paths.pop(digest, None)
         return None

@@ -9,15 +9,12 @@ from torch import Tensor
 
 from template.training.shards import STARTS, TRAINED, Row
 
-IGNORED = -100
-
 
 @dataclass(frozen=True)
 class Batch:
-    """Tensors of [rows, length]. `labels` holds the token that each position should predict."""
-
-    tokens: Tensor
-    labels: Tensor
+    tokens: Tensor  # [rows, length]
+    places: Tensor  # where, in the flattened tokens, the next token is trained
+    labels: Tensor  # those next tokens
     positions: Tensor | None  # None when every row is one document, so that attention needs no mask
 
 
@@ -27,11 +24,11 @@ def collate(rows: Sequence[Row], device: torch.device) -> Batch:
     tokens, flags = np.zeros(shape, np.int64), np.zeros(shape, np.uint8)
     for at, row in enumerate(rows):
         tokens[at, : len(row)], flags[at, : len(row)] = row.tokens, row.flags
-    labels = np.where(flags[:, 1:] == TRAINED, tokens[:, 1:], IGNORED)
-    starts = (flags[:, :-1] & STARTS) > 0
+    trained, starts = flags[:, 1:] == TRAINED, (flags[:, :-1] & STARTS) > 0
     positions = None
     if starts[:, 1:].any():  # transformers keeps documents apart wherever the positions restart
         places = np.arange(shape[1] - 1)
         positions = torch.from_numpy(places - np.maximum.accumulate(starts * places, axis=1)).to(device)
-    inputs = np.ascontiguousarray(tokens[:, :-1])
-    return Batch(torch.from_numpy(inputs).to(device), torch.from_numpy(labels).to(device), positions)
+    arrays = np.ascontiguousarray(tokens[:, :-1]), np.flatnonzero(trained), tokens[:, 1:][trained]
+    inputs, trained_places, labels = (torch.from_numpy(array).to(device) for array in arrays)
+    return Batch(inputs, trained_places, labels, positions)

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from template.errors import BadMessage, WaggleError
-from template.protocol import DataIndex, Shard, digest_of
+from template.protocol import Blob, DataIndex, Shard, digest_of
 from template.spec import Spec
 from template.training.shards import Row, decode_shard
 
@@ -31,8 +31,8 @@ def shuffled(count: int, *seed: object) -> list[int]:
 class Dataset:
     """`read` returns a shard's bytes, and may block while it fetches them."""
 
-    def __init__(self, index: DataIndex, read: Callable[[Shard], bytes]) -> None:
-        self.index = index
+    def __init__(self, index: DataIndex, read: Callable[[Blob], bytes]) -> None:
+        self.index, self.read = index, read
         self.train_rows = sum(shard.rows for shard in index.train)
         self._load = lru_cache(maxsize=64)(lambda shard: decode_shard(read(shard), shard.rows, index))
 
@@ -46,12 +46,12 @@ class Dataset:
             index = DataIndex.decode((folder / INDEX_FILE).read_bytes())
         except BadMessage as error:
             raise WaggleError(f"{folder / INDEX_FILE}: {error}. {again}") from error
-        for shard in index.shards:
+        for shard in index.blobs:
             path = folder / SHARD_FOLDER / shard.digest
             if not path.is_file() or path.stat().st_size != shard.size:
                 raise WaggleError(f"The shard {path} is missing or cut short. {again}")
 
-        def read(shard: Shard) -> bytes:
+        def read(shard: Blob) -> bytes:
             data = (folder / SHARD_FOLDER / shard.digest).read_bytes()
             if digest_of(data) != shard.digest:
                 raise WaggleError(f"The shard {folder / SHARD_FOLDER / shard.digest} is damaged. {again}")
@@ -71,6 +71,21 @@ class Dataset:
     def stream(self, spec: Spec, block_hash: str, hotkey: str, round_number: int) -> list[RowId]:
         """A miner's rows for a round. It trains on a prefix of them."""
         return self.draw(spec.inner.max_rows, "stream", block_hash, hotkey, round_number)
+
+    def epochs(self, seed: int, start: int, count: int) -> list[RowId]:
+        """Rows `start` to `start + count` of an endless order that has each row once in each epoch."""
+        ids: list[RowId] = []
+        epoch, skip = divmod(start, self.train_rows)
+        while len(ids) < count:
+            places = shuffled(len(self.index.train), "epoch", seed, epoch)
+            for at in range(0, len(places), MIN_SHARDS):
+                sizes = {place: self.index.train[place].rows for place in places[at : at + MIN_SHARDS]}
+                if skip < sum(sizes.values()) and len(ids) < count:
+                    pool = [(place, row) for place, size in sizes.items() for row in range(size)]
+                    ids += [pool[row] for row in shuffled(len(pool), "epoch", seed, epoch, at)[skip:]]
+                skip = max(0, skip - sum(sizes.values()))
+            epoch += 1
+        return ids[:count]
 
     def rows(self, ids: Iterable[RowId]) -> list[Row]:
         return [self._load(self.index.train[place])[row] for place, row in ids]

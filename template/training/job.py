@@ -1,7 +1,8 @@
 """A miner's work for one round, and the seam where a miner's author can do it differently."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from torch import Tensor
 
@@ -37,18 +38,37 @@ class Update:
 Strategy = Callable[[Job], Update]
 
 
+def inner_steps(
+    learner: Learner,
+    dataset: Dataset,
+    ids: Sequence[RowId],
+    batch: int,
+    first: int,
+    stop: Callable[[], bool],
+    seed: int | None = None,
+) -> list[float]:
+    """The one training loop: a step for each `batch` of `ids`, numbered from `first`. Returns each step's loss.
+
+    With a `seed`, dropout depends on the step's number alone, so that a resumed run repeats an unbroken one.
+    """
+    losses = []
+    for number, at in enumerate(range(0, len(ids), batch), first):
+        if seed is not None:
+            learner.seed(seed * 1_000_003 + number)
+        losses.append(learner.step(dataset.rows(ids[at : at + batch]), number))
+        if stop():
+            break
+    return losses
+
+
 def train(job: Job) -> Update:
     """The reference strategy: the spec's inner steps from the base state, fewer if time runs out.
 
     It carries no momentum or residual from round to round: whatever a miner carries privately lowers its score.
     """
-    learner, stream, steps = job.learner, job.stream, job.learner.spec.inner.steps
+    learner, steps = job.learner, job.learner.spec.inner.steps
     learner.load(job.weights)
-    learner.forget()
-    losses = []
-    for step in range(steps):
-        rows = job.dataset.rows(stream[step * job.batch : (step + 1) * job.batch])
-        losses.append(learner.step(rows, job.outer_steps * steps + step))
-        if job.out_of_time():
-            break
-    return Update(job.weights - learner.weights(), len(losses) * job.batch, sum(losses) / len(losses))
+    learner.recall({})
+    ids = job.stream[: steps * job.batch]
+    losses = inner_steps(learner, job.dataset, ids, job.batch, job.outer_steps * steps, job.out_of_time)
+    return Update(job.weights - learner.weights(), len(losses) * job.batch, fmean(losses))

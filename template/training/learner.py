@@ -1,8 +1,10 @@
-"""A model on this machine's device: one training step, losses row by row, and its weights as one flat vector."""
+"""A model on this machine's device: training steps, losses row by row, and its weights as one flat vector."""
 
+import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,10 +16,15 @@ from template.errors import WaggleError
 from template.protocol import DataIndex
 from template.settings import Compute
 from template.spec import Spec
-from template.training.batches import IGNORED, collate
-from template.training.model import build_model, embedding_ids
+from template.training.batches import collate
+from template.training.model import blocks, build_model, embedding_ids
 from template.training.optimizers import learning_rate, make_optimizers
+from template.training.sharded import laid_out_like, whole
 from template.training.shards import Row
+
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class Halted(Exception):
@@ -49,74 +56,162 @@ class Learner:
     def __init__(self, spec: Spec, data: DataIndex, compute: Compute) -> None:
         if compute.threads:
             torch.set_num_threads(compute.threads)
-        self.spec = spec
+        self.spec, self.micro_batch, self.halt = spec, compute.micro_batch, threading.Event()
         self.device = pick_device(compute.device)
-        self.micro_batch = compute.micro_batch
-        self.model = build_model(spec, data).to(self.device)
-        self.halt = threading.Event()
-        self.parameters = [p for _, p in sorted(self.model.named_parameters()) if p.requires_grad]
-        self.size = sum(parameter.numel() for parameter in self.parameters)
+        self.model = build_model(spec, data)
+        if compute.gradient_checkpointing:
+            self.model.activation_checkpointing_enable({"use_reentrant": False})
+        if compute.compile:
+            for block in blocks(self.model):
+                block.compile()
+        self._forward = self._place(data, compute)
+        self.parameters = {name: p for name, p in sorted(self.model.named_parameters()) if p.requires_grad}
+        self.size = sum(parameter.numel() for parameter in self.parameters.values())
         embeddings = embedding_ids(self.model)
-        self.embedding_ranges = [span for parameter, span in self._spans() if id(parameter) in embeddings]
+        self.embedding_ranges = [span for _, parameter, span in self._spans() if id(parameter) in embeddings]
         self.optimizers = make_optimizers(self.model, spec.inner)
+        self._precision = PRECISIONS[compute.precision]
+        self._scaler = torch.amp.GradScaler(self.device.type, init_scale=1024, enabled=compute.precision == "fp16")
 
-    def _spans(self) -> Iterator[tuple[Tensor, slice]]:
+    def _place(self, data: DataIndex, compute: Compute) -> Callable[..., Any]:
+        """Put the model on its device, and return what to call for a forward pass."""
+        placed: Callable[..., Any] = self.model.to(self.device)
+        return placed
+
+    def _spans(self) -> Iterator[tuple[str, Tensor, slice]]:
         at = 0
-        for parameter in self.parameters:
-            yield parameter, slice(at, at + parameter.numel())
+        for name, parameter in self.parameters.items():
+            yield name, parameter, slice(at, at + parameter.numel())
             at += parameter.numel()
+
+    def named(self, weights: Tensor) -> dict[str, Tensor]:
+        """Views of a flat vector, by parameter name."""
+        return {name: weights[span].view(parameter.shape) for name, parameter, span in self._spans()}
 
     @torch.no_grad()
     def weights(self) -> Tensor:
         """The trainable weights as a flat fp32 copy on the CPU, in order of name. Tied weights count once."""
         flat = torch.empty(self.size)
-        for parameter, span in self._spans():
-            flat[span] = parameter.flatten()
+        for name, values in self.named(flat).items():
+            values.copy_(whole(self.parameters[name]))
         return flat
 
     @torch.no_grad()
     def load(self, weights: Tensor) -> None:
-        for parameter, span in self._spans():
-            parameter.copy_(weights[span].view(parameter.shape))
+        for name, values in self.named(weights).items():
+            self.parameters[name].copy_(laid_out_like(self.parameters[name], values))
 
-    def forget(self) -> None:
-        """Drop the optimisers' momentum."""
+    def memory(self) -> dict[str, Tensor]:
+        """All that the optimisers carry from step to step, on the CPU."""
+        kept = {f"scaler/{key}": torch.tensor(value) for key, value in self._scaler.state_dict().items()}
+        for name, parameter in self.parameters.items():
+            for optimizer in self.optimizers:
+                kept |= {
+                    f"{name}/{key}": whole(value).cpu() for key, value in optimizer.state.get(parameter, {}).items()
+                }
+        return kept
+
+    def recall(self, memory: Mapping[str, Tensor]) -> None:
+        """Replace the optimisers' memory. With none, they start afresh."""
+        owners = {id(p): o for o in self.optimizers for group in o.param_groups for p in group["params"]}
         for optimizer in self.optimizers:
             optimizer.state.clear()
+        scaler = {}
+        for label, value in memory.items():
+            name, _, key = label.partition("/")
+            if name == "scaler":
+                scaler[key] = value.item()
+            else:
+                parameter = self.parameters[name]
+                placed = value if key == "step" else laid_out_like(parameter, value)
+                owners[id(parameter)].state[parameter][key] = placed.clone()
+        if scaler:
+            self._scaler.load_state_dict(scaler)
 
-    def _row_losses(self, rows: Sequence[Row]) -> Tensor:
+    def seed(self, number: int) -> None:
+        """Seed dropout."""
+        torch.manual_seed(number)
+
+    def _check_halt(self) -> None:
         if self.halt.is_set():
             raise Halted
-        batch = collate(rows, self.device)
-        logits = self.model(input_ids=batch.tokens, position_ids=batch.positions, use_cache=False).logits
-        losses = cross_entropy(
-            logits.flatten(0, 1).float(), batch.labels.flatten(), ignore_index=IGNORED, reduction="none"
-        )
-        return losses.view_as(batch.labels).sum(dim=1)
+
+    def _token_losses(self, rows: Sequence[Row]) -> Tensor:
+        """The loss of each trained token, row after row. The head sees no other position, which saves its cost."""
+        self._check_halt()
+        batch, head = collate(rows, self.device), self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, inputs: inputs[0].flatten(0, 1)[None, batch.places]):
+            logits = self._forward(input_ids=batch.tokens, position_ids=batch.positions, use_cache=False).logits
+        return cross_entropy(logits.squeeze(0).float(), batch.labels, reduction="none")
 
     def _micro_batches(self, rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
         return (rows[at : at + self.micro_batch] for at in range(0, len(rows), self.micro_batch))
 
+    def _fitting_memory(self, work: Callable[[], T], rows: int) -> T:
+        """Do `work`, halving the micro-batch and starting it again whenever memory runs out."""
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+                    raise
+            self._shrink(min(self.micro_batch, rows))
+
+    def _shrink(self, failed: int) -> None:
+        if failed <= 1:
+            raise WaggleError(
+                "Out of memory with one row at a time. Try --neuron.gradient_checkpointing, --neuron.precision bf16, "
+                "or several GPUs with --neuron.parallel fsdp."
+            )
+        self.micro_batch = failed // 2
+        log.warning("Out of memory: the micro-batch is halved to %d rows", self.micro_batch)
+
+    def _row_sums(self, rows: Sequence[Row]) -> list[float]:
+        sums = []
+        for some in self._micro_batches(rows):
+            losses = self._token_losses(some).double().cpu()
+            sums += [float(row.sum()) for row in losses.split([row.targets for row in some])]
+        return sums
+
     @torch.no_grad()
     def losses(self, rows: Sequence[Row]) -> Losses:
+        """Always in fp32: scoring rests on small differences between them."""
         self.model.eval()
-        sums = torch.cat([self._row_losses(some) for some in self._micro_batches(rows)])
-        return Losses(sums.double().cpu().numpy(), np.array([row.targets for row in rows]))
+        order = np.argsort([len(row) for row in rows], kind="stable")  # rows of a length need no padding
+        sums = np.empty(len(rows))
+        sums[order] = self._fitting_memory(lambda: self._row_sums([rows[at] for at in order]), len(rows))
+        return Losses(sums, np.array([row.targets for row in rows]))
+
+    def _backward(self, rows: Sequence[Row], weight: float) -> Tensor:
+        """Add the gradient of the rows' summed loss times `weight`, and return that loss."""
+        with torch.autocast(self.device.type, self._precision, enabled=self._precision is not None):
+            loss = self._token_losses(rows).sum() * weight
+        self._scaler.scale(loss).backward()
+        return loss.detach()
+
+    def _gradient(self, rows: Sequence[Row], weight: float) -> Tensor:
+        def attempt() -> Tensor:
+            self.model.zero_grad()
+            losses = (self._backward(some, weight) for some in self._micro_batches(rows))
+            return sum(losses, torch.zeros((), device=self.device))
+
+        return self._fitting_memory(attempt, len(rows))
 
     def step(self, rows: Sequence[Row], number: int) -> float:
         """Take inner step `number` of the run on `rows`, and return their loss before it."""
         self.model.train()
-        self.model.zero_grad()
-        targets = max(1, sum(row.targets for row in rows))  # of the whole step, however it is split
-        total = torch.zeros((), device=self.device)
-        for some in self._micro_batches(rows):
-            loss = self._row_losses(some).sum() / targets
-            loss.backward()
-            total += loss.detach()
+        # Each token counts alike, however the step is split into micro-batches and ranks.
+        loss = self._gradient(rows, 1 / max(1, sum(row.targets for row in rows)))
+        for optimizer in self.optimizers:
+            self._scaler.unscale_(optimizer)
         if self.spec.inner.clip:
-            torch.nn.utils.clip_grad_norm_(self.parameters, self.spec.inner.clip)
+            norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self.spec.inner.clip)
+            if self._scaler.is_enabled() and not whole(norm).isfinite():  # clipping has spread it to every gradient
+                self._scaler.update(self._scaler.get_scale() / 2)
+                return float(loss)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate(self.spec, number)
-            optimizer.step()
-        return float(total)
+            self._scaler.step(optimizer)
+        self._scaler.update()
+        return float(loss)

@@ -1,4 +1,11 @@
-"""Building the spec's model."""
+"""Building the spec's model: from scratch or pretrained, whole or with a LoRA adapter."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -6,42 +13,123 @@ from torch import nn
 
 from template.errors import WaggleError, suggest
 from template.protocol import DataIndex
-from template.spec import Model, Spec
+from template.spec import Lora, Model, Spec
+from template.training import hub
+from template.training.tokenizers import has_tokenizer, load_folder, vocabulary_digest
 
-# Fields that every config has, and that could make transformers load code or another checkpoint.
-_RESERVED = {"architectures", "auto_map", "dtype", "model_type", "return_dict", "transformers_version"}
+CausalLM = Any  # a transformers model, or peft's wrapper of one
+
+# Config fields that could make transformers load code or another checkpoint. So could any that starts with "_".
+_RESERVED = {"architectures", "auto_map", "custom_pipelines", "dtype", "torch_dtype", "model_type", "return_dict"}
+_RESERVED |= {"attn_implementation", "experts_implementation", "transformers_version", "transformers_weights"}
+log = logging.getLogger(__name__)
 
 
-def _configure(model: Model, data: DataIndex) -> "transformers.PreTrainedConfig":
+def _plain(key: str) -> bool:
+    return key not in _RESERVED and not key.startswith("_")
+
+
+def _configure(architecture: str, base: dict[str, Any], changes: dict[str, Any]) -> "transformers.PreTrainedConfig":
     known = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    if model.architecture not in known:
+    if architecture not in known:
         raise WaggleError(
-            f"model.architecture: transformers has no causal LM called {model.architecture!r}. "
-            + suggest(model.architecture, known)
+            f"model: transformers has no causal LM called {architecture!r}. {suggest(architecture, known)}"
         )
-    usual = transformers.AutoConfig.for_model(model.architecture)
-    allowed = {key for key in (*usual.to_dict(), *usual.attribute_map) if not key.startswith("_")} - _RESERVED
-    for key in model.config.keys() - allowed:
-        raise WaggleError(f"model.config: {model.architecture} has no field {key!r}. {suggest(key, allowed)}")
+    usual = transformers.AutoConfig.for_model(architecture)
+    allowed = set(filter(_plain, (*usual.to_dict(), *usual.attribute_map)))
+    for key in changes.keys() - allowed:
+        raise WaggleError(f"model.config: {architecture} has no field {key!r}. {suggest(key, allowed)}")
+    return transformers.AutoConfig.for_model(architecture, **(_plain_fields(base) | _plain_fields(changes)))
+
+
+def _plain_fields(config: dict[str, Any]) -> dict[str, Any]:
+    return {k: _plain_fields(v) if isinstance(v, dict) else v for k, v in config.items() if _plain(k)}
+
+
+def model_folder(model: Model) -> Path:
+    """Where a pretrained model's files are, once they have been downloaded or checked against their digest."""
+    if model.hub is not None:
+        return hub.download(model.hub, model.revision, hub.WEIGHT_FILES + hub.TOKENIZER_FILES)
+    if model.path is None:
+        raise WaggleError("The run starts from a model that is not on the Hub. Pass its folder as --neuron.model.")
+    folder = Path(model.path)
+    if not (folder / "config.json").is_file():
+        raise WaggleError(f"{folder} is not a model's folder: it has no config.json. Correct the path.")
+    if model.digest not in (None, hub.folder_digest(folder)):
+        raise WaggleError(f"{folder} does not hold the model that the run started from. Name the one that does.")
+    return folder
+
+
+def _pretrained(model: Model, data: DataIndex) -> CausalLM:
+    folder, name = model_folder(model), model.hub or model.path
+    if has_tokenizer(folder):
+        tokenizer = load_folder(folder)
+        if len(tokenizer) != data.vocab_size or data.vocabulary not in (None, vocabulary_digest(tokenizer)):
+            raise WaggleError(f"The data was tokenized with {data.tokenizer}. Prepare it with --tokenizer {name}.")
+    stored = json.loads((folder / "config.json").read_bytes())
+    if "quantization_config" in stored or not any(folder.glob("model*.safetensors")):
+        raise WaggleError(f"{name} has no plain safetensors weights. Use a model that has, and is not quantized.")
+    config = _configure(stored["model_type"], stored, model.config)
+    loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=config,
+        dtype=torch.float32,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    if report["missing_keys"]:  # they would be drawn at random, and not alike on every node
+        raise WaggleError(f"{name} has no weights for {min(report['missing_keys'])}. Use a causal language model.")
+    loaded.name_or_path = loaded.config.name_or_path = name
+    return loaded
+
+
+def _from_scratch(model: Model, data: DataIndex) -> CausalLM:
     from_data = {"vocab_size": data.vocab_size, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
-    return transformers.AutoConfig.for_model(model.architecture, **(from_data | model.config))
+    config = _configure(str(model.architecture), from_data, model.config)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
-def build_model(spec: Spec, data: DataIndex) -> nn.Module:
-    """The model in fp32 on the CPU, its weights drawn from the spec's seed. Raises WaggleError."""
-    torch.manual_seed(spec.seed)
+def _adapt(model: CausalLM, lora: Lora, revision: str | None) -> CausalLM:
+    import peft
+
+    conv = transformers.pytorch_utils.Conv1D
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear | nn.Embedding | conv)}
+    for target in set(lora.targets) - {"all-linear"}:  # peft is content if just one of them matches
+        if not any(f".{name}".endswith(f".{target}") for name in layers):
+            names = {name.rpartition(".")[2] for name in layers}
+            raise WaggleError(f"model.lora.targets: the model has no layer {target!r}. {suggest(target, names)}")
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules="all-linear" if "all-linear" in lora.targets else list(lora.targets),
+        fan_in_fan_out=any(isinstance(layer, conv) for layer in layers.values()),
+    )
+    return peft.get_peft_model(model, config, revision=revision)
+
+
+@contextmanager
+def _model_errors() -> Iterator[None]:
     try:
-        model = transformers.AutoModelForCausalLM.from_config(_configure(spec.model, data), dtype=torch.float32)
-        with torch.no_grad():  # some sizes are only found not to fit when tokens pass through
-            model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
+        yield
     except WaggleError:
         raise
     except Exception as error:  # each architecture refuses bad sizes with an exception of its own
-        cause = " ".join(str(error).split())
-        raise WaggleError(f"model.config does not make a working model: {cause}. Correct the spec.") from error
-    _check_fits(model.config, data)
-    built: nn.Module = model
-    return built
+        cause = " ".join(str(error).split())[:300]
+        raise WaggleError(f"The spec does not make a working model: {cause}. Correct its [model].") from error
+
+
+def build_model(spec: Spec, data: DataIndex) -> CausalLM:
+    """The model in fp32 on the CPU. New weights are drawn from the spec's seed. Raises WaggleError."""
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(spec.seed)
+    with _model_errors():
+        model = (_from_scratch if spec.model.architecture else _pretrained)(spec.model, data)
+        _check_fits(model.config.get_text_config(), data)
+        _check_packing(model.eval(), data)
+        return model if spec.model.lora is None else _adapt(model, spec.model.lora, spec.model.revision)
 
 
 def _check_fits(config: "transformers.PreTrainedConfig", data: DataIndex) -> None:
@@ -58,8 +146,22 @@ def _check_fits(config: "transformers.PreTrainedConfig", data: DataIndex) -> Non
         )
 
 
-def embedding_ids(model: nn.Module) -> set[int]:
-    """The `id` of each parameter in an embedding table or the output head."""
+@torch.no_grad()
+def _check_packing(model: CausalLM, data: DataIndex) -> None:
+    """Run the model once, which finds sizes that do not fit, and see whether it keeps packed documents apart."""
+    tokens, positions = torch.tensor([[0, 0, 1, 1], [1, 0, 1, 1]]), torch.tensor([[0, 1, 0, 1]] * 2)
+    first, second = model(input_ids=tokens, position_ids=positions, use_cache=False).logits[:, -1]
+    if not data.answers and not torch.allclose(first, second, atol=1e-4):
+        log.warning("%s lets packed documents attend to each other", type(model).__name__)
+
+
+def embedding_ids(model: CausalLM) -> set[int]:
+    """The `id` of each parameter in an embedding table or the output head, or in an adapter on one."""
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    head = model.get_output_embeddings()  # type: ignore[operator]
-    return {id(parameter) for module in (*tables, head) for parameter in module.parameters()}
+    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+    return {id(parameter) for module in tables + ends for parameter in module.parameters()}
+
+
+def blocks(model: CausalLM) -> list[nn.Module]:
+    """The repeated layers, which are the units of compiling and of sharding."""
+    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from template.spec import Inner, Spec
 from template.training.model import embedding_ids
+from template.training.sharded import laid_out_like, whole
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # the Muon paper's coefficients
 
@@ -45,10 +46,14 @@ class Muon(torch.optim.Optimizer):
                 if parameter.grad is not None:
                     by_shape[parameter.shape].append(parameter)
             for shape, parameters in by_shape.items():
-                directions = orthogonalize(torch.stack([self._look_ahead(p, group["momentum"]) for p in parameters]))
+                directions = orthogonalize(
+                    torch.stack([whole(self._look_ahead(p, group["momentum"])) for p in parameters])
+                )
                 for parameter, direction in zip(parameters, directions, strict=True):
                     parameter.mul_(1 - group["lr"] * group["weight_decay"])
-                    parameter.add_(direction, alpha=-group["lr"] * 0.2 * math.sqrt(max(shape)))
+                    parameter.add_(
+                        laid_out_like(parameter, direction), alpha=-group["lr"] * 0.2 * math.sqrt(max(shape))
+                    )
 
     def _look_ahead(self, parameter: Tensor, momentum: float) -> Tensor:
         assert parameter.grad is not None

@@ -14,6 +14,7 @@ from template.protocol import DataIndex
 
 TRAINED = 1  # the loss counts the prediction of this token
 STARTS = 2  # this token starts a document, and attends to nothing before it
+CUT = 4  # on a row's first token: the record was too long, so its answer is incomplete
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,12 @@ import pytest
 
 from template.chain.keys import verify
 from template.protocol import Receipt, Seal, Tally, digest_of
-from tests.kit import waggle, wait_until
+from template.settings import Compute
+from template.training.dataset import Dataset
+from template.workbench.export import export
+from template.workbench.saved import Saved
+from tests.kit import succeeded, waggle, wait_until
+from tests.pretrained import lora_spec, plain_loss
 
 ROUNDS = 7
 
@@ -106,3 +111,19 @@ def test_it_outlives_a_miner_and_ctrl_c_stops_every_process(tmp_path, spec_file,
     assert len(started) == 6  # three neurons and their daemons
     wait_until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in started), 60)
     assert not any("Traceback" in path.read_text() for path in folder.glob("*/output.log"))
+
+
+def test_a_miner_of_two_ranks_is_paid_for_lora_and_the_export_is_the_swarms_model(pretrained, answers_folder, tmp_path):
+    (tmp_path / "run.toml").write_text(lora_spec(f'path = "{pretrained}"'))
+    flags = ["--run", "run.toml", "--data", answers_folder, "--miners", 2, "--ranks", 2, "--rounds", 6]
+    succeeded(waggle("devnet", "--dir", "net", *flags))
+    summary = json.loads((tmp_path / "net/summary.json").read_text())
+    assert summary["split_rounds"] == [] and summary["holders"] == 3 and min(summary["weights"].values()) > 0
+    assert [lines(tmp_path / f"net/miner-{n}/scores.jsonl")[-1]["rows"] for n in (1, 2)] == [96, 48]
+    assert str(pretrained) not in (tmp_path / "net/charter.json").read_text()
+    export(Saved.open(tmp_path / "net/miner-1", Compute.parse([])), tmp_path / "merged", adapter=False)
+    dataset = Dataset.open(answers_folder)
+    rows = dataset.held_out(dataset.index.validation, 128)
+    assert plain_loss(tmp_path / "merged", rows) == pytest.approx(summary["loss_end"], abs=1e-4)
+    assert plain_loss(pretrained, rows) == pytest.approx(summary["loss_start"], abs=1e-4)
+    assert summary["loss_end"] < summary["loss_start"] - 0.1

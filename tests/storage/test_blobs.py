@@ -1,4 +1,4 @@
-from template.storage.blobs import PUBLIC, Blobs, round_shelf
+from template.storage.blobs import DATA, PUBLIC, Blobs, round_shelf
 
 
 def test_a_blob_lasts_as_long_as_its_longest_shelf(tmp_path):
@@ -19,3 +19,13 @@ def test_a_damaged_blob_counts_as_missing_and_can_be_put_again(tmp_path):
     (tmp_path / PUBLIC / digest).write_bytes(b"who")
     assert blobs.find(digest) is None
     assert blobs.get(blobs.put(b"whole", PUBLIC)) == b"whole"
+
+
+def test_the_shard_cache_drops_the_least_recently_used(tmp_path):
+    blobs = Blobs(tmp_path, cache_bytes=25)
+    used, idle = (blobs.put(bytes([n]) * 10, DATA) for n in range(2))
+    blobs.get(used)
+    new = blobs.put(b"n" * 10, DATA)
+    assert idle not in blobs and {path.name for path in (tmp_path / DATA).iterdir()} == {used, new}
+    Blobs(tmp_path, cache_bytes=25).put(b"after a restart", DATA)
+    assert len(list((tmp_path / DATA).iterdir())) == 2

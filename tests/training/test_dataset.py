@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from template.errors import BadMessage, WaggleError
 from template.training.dataset import Dataset
 from template.training.shards import Row, decode_shard, encode_shard
-from tests.kit import changed
 
 TOKENS = st.lists(st.integers(0, 200_000), min_size=2, max_size=9)
 
@@ -46,7 +45,7 @@ def test_a_stream_is_repeatable_its_own_and_from_few_shards(dataset, spec):
 def test_one_miner_may_not_get_over_a_tenth_of_the_data(dataset, spec):
     dataset.check_fits(spec)
     with pytest.raises(WaggleError, match="a tenth"):
-        dataset.check_fits(changed(spec, inner={"steps": dataset.train_rows // 160 + 1}))
+        dataset.check_fits(spec.changed(inner={"steps": dataset.train_rows // 160 + 1}))
 
 
 def test_missing_and_damaged_data_is_named(data_folder, tmp_path):
@@ -60,3 +59,10 @@ def test_missing_and_damaged_data_is_named(data_folder, tmp_path):
     shard.write_bytes(b"short")
     with pytest.raises(WaggleError, match="cut short"):
         Dataset.open(tmp_path / "copy")
+
+
+def test_each_epoch_has_every_row_once_wherever_it_is_cut(dataset):
+    rows = dataset.train_rows
+    first, second = dataset.epochs(0, 0, rows), dataset.epochs(0, rows, rows)
+    assert len(set(first)) == rows and set(first) == set(second) and first != second
+    assert dataset.epochs(0, rows - 1500, 3000) == (first + second)[rows - 1500 : rows + 1500]

@@ -3,10 +3,12 @@ import pytest
 import torch
 
 from template.errors import WaggleError
+from template.spec import load_spec
 from template.training.job import Job, train
+from template.training.model import _from_scratch
 from template.training.optimizers import Muon, learning_rate
 from template.training.shards import STARTS, TRAINED, Row
-from tests.kit import changed, make_learner
+from tests.kit import make_learner
 
 
 def document(text):
@@ -31,15 +33,15 @@ def test_micro_batches_of_unequal_rows_give_the_same_gradient(spec, dataset):
     rows = [document(b"print('hello')"[: 2 + 2 * n]) for n in range(7)]
     gradients = []
     for size in ("7", "2"):
-        learner = make_learner(changed(spec, inner={"clip": 0}), dataset, "--neuron.micro_batch", size)
+        learner = make_learner(spec.changed(inner={"clip": 0}), dataset, "--neuron.micro_batch", size)
         learner.step(rows, 0)
-        gradients.append(torch.cat([parameter.grad.flatten() for parameter in learner.parameters]))
+        gradients.append(torch.cat([parameter.grad.flatten() for parameter in learner.parameters.values()]))
     torch.testing.assert_close(*gradients)
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_an_update_lowers_the_held_out_loss_and_carries_nothing_over(spec, dataset, optimizer):
-    learner = make_learner(changed(spec, inner={"optimizer": optimizer}), dataset)
+    learner = make_learner(spec.changed(inner={"optimizer": optimizer}), dataset)
     rows = dataset.held_out(dataset.index.validation, 32)
     job = Job(learner, dataset, learner.weights(), 1, 0, "", "", 8)
     before, update = learner.losses(rows).mean, train(job)
@@ -54,7 +56,7 @@ def test_a_miner_out_of_time_claims_only_what_it_trained(learner, dataset):
 
 
 def test_tied_weights_count_once(spec, dataset, learner):
-    tied = changed(spec, model={"config": spec.model.config | {"tie_word_embeddings": True}})
+    tied = spec.changed(model={"config": spec.model.config | {"tie_word_embeddings": True}})
     assert learner.size - make_learner(tied, dataset).size == 257 * 48
 
 
@@ -80,7 +82,7 @@ def test_muon_follows_torchs(shape):
 )
 def test_schedules_worked_by_hand(spec, shape, shares):
     schedule = {"shape": shape, "warmup_steps": 20, "decay_share": 0.4, "floor": 0.2}
-    spec = changed(spec, rounds=10, inner={"steps": 10, "lr": 1.0}, schedule=schedule)
+    spec = spec.changed(rounds=10, inner={"steps": 10, "lr": 1.0}, schedule=schedule)
     assert [learning_rate(spec, step) for step in (9, 40, 80, 500)] == pytest.approx([0.5, *shares], abs=1e-4)
 
 
@@ -98,4 +100,66 @@ def test_schedules_worked_by_hand(spec, shape, shares):
 )
 def test_a_model_that_cannot_work_is_refused(spec, dataset, model, message):
     with pytest.raises(WaggleError, match=message):
-        make_learner(changed(spec, model=model | {"config": spec.model.config | model.get("config", {})}), dataset)
+        make_learner(spec.changed(model=model | {"config": spec.model.config | model.get("config", {})}), dataset)
+
+
+def trained(spec, dataset, *flags):
+    learner = make_learner(spec.changed(inner={"steps": 3}), dataset, *flags)
+    return learner, train(Job(learner, dataset, learner.weights(), 1, 0, "", "", 8))
+
+
+@pytest.mark.parametrize(
+    ("flags", "tolerance", "sign_of_use"),
+    [
+        ("--neuron.micro_batch 3", 1e-3, lambda learner: learner.micro_batch == 3),
+        ("--neuron.gradient_checkpointing", 1e-6, lambda learner: learner.model.is_activation_checkpointing),
+        ("--neuron.compile", 1e-3, lambda learner: torch._dynamo.utils.counters["stats"]["unique_graphs"]),
+        ("--neuron.precision bf16", 0.1, None),
+        ("--neuron.precision fp16", 0.05, None),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_setting_changes_an_update_by_rounding_alone(spec, dataset, flags, tolerance, sign_of_use):
+    (_, plain), (learner, update) = trained(spec, dataset), trained(spec, dataset, *flags.split())
+    assert (update.delta - plain.delta).norm() < tolerance * plain.delta.norm()
+    assert sign_of_use(learner) if sign_of_use else not torch.equal(update.delta, plain.delta)
+
+
+@pytest.mark.parametrize("clip", [0, 1])
+def test_an_fp16_overflow_skips_the_step(spec, dataset, clip):
+    learner = make_learner(spec.changed(inner={"clip": clip}), dataset, "--neuron.precision", "fp16")
+    learner.recall(learner.memory() | {"scaler/scale": torch.tensor(2.0**40)})
+    before = learner.weights()
+    learner.step([document(b"overflow")], 0)
+    assert torch.equal(learner.weights(), before) and learner.memory()["scaler/scale"] == 2.0**39
+
+
+def test_running_out_of_memory_halves_the_micro_batch_and_loses_nothing(spec, dataset, learner, caplog):
+    def allocate(_, inputs):
+        torch.empty(1 << 60 if len(inputs[0]) > room else 0, dtype=torch.uint8)
+
+    rows, room, roomy = dataset.rows(dataset.draw(8)), 2, make_learner(spec, dataset)
+    learner.model.get_input_embeddings().register_forward_pre_hook(allocate)
+    assert learner.step(rows, 0) == pytest.approx(roomy.step(rows, 0))
+    torch.testing.assert_close(learner.weights(), roomy.weights(), atol=1e-4, rtol=0)
+    assert learner.micro_batch == 2 and "halved to 4" in caplog.text
+    room = 0
+    with pytest.raises(WaggleError, match="one row at a time"):
+        learner.losses(rows)
+
+
+@pytest.mark.parametrize(("exempt", "norms_decay"), [(["vectors"], False), ([], True)])
+def test_weight_decay_spares_what_is_exempt(spec, dataset, exempt, norms_decay):
+    learner = make_learner(spec.changed(inner={"weight_decay": 1, "lr": 0.5, "decay_exempt": exempt}), dataset)
+    unused = learner.model.get_input_embeddings().weight[200]
+    before = unused.detach().clone()
+    learner.step([Row(np.zeros(2, np.int32), np.zeros(2, np.uint8))], 0)  # no targets, so no gradient and no NaN
+    torch.testing.assert_close(unused.detach(), before / 2)
+    assert (learner.model.model.norm.weight == (0.5 if norms_decay else 1)).all()
+
+
+def test_the_large_run_has_about_a_billion_weights(dataset):
+    spec = load_spec("pretrain-1b")
+    with torch.device("meta"):
+        model = _from_scratch(spec.model, dataset.index)
+    assert model.num_parameters() == pytest.approx(1.07e9, rel=0.005)

@@ -2,24 +2,23 @@
 
 import hashlib
 import sqlite3
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from template.errors import WaggleError
 from template.files import new_folder
-from template.protocol import DataIndex, Shard, digest_of
+from template.protocol import Blob, DataIndex, Shard, digest_of
 from template.training.dataset import INDEX_FILE, SHARD_FOLDER
 from template.training.shards import Row, encode_shard
 
-SHARD_ROWS = 256
-HELD_OUT_SHARE = 0.05
-HELD_OUT_ROWS = 2048  # at most
-MIN_ROWS = 2
+SHARD_ROWS = 256  # at most
+SHARD_TOKENS = 1 << 19  # at most
+HELD_OUT_ROWS = 2048  # at most, when they are split off the training input
 
 
 class ShardWriter:
@@ -27,7 +26,7 @@ class ShardWriter:
 
     def __init__(self, folder: Path, table: sqlite3.Connection) -> None:
         self._folder, self._table = folder, table
-        self.rows = self.tokens = 0
+        self.rows: Counter[str] = Counter()  # by split
 
     @classmethod
     @contextmanager
@@ -36,37 +35,41 @@ class ShardWriter:
             with closing(sqlite3.connect(folder / "rows.sqlite")) as table:
                 table.executescript(
                     "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;"
-                    "CREATE TABLE rows (key BLOB, tokens BLOB, flags BLOB); CREATE INDEX by_key ON rows (key)"
+                    "CREATE TABLE rows (split TEXT, key BLOB, tokens BLOB, flags BLOB);"
+                    "CREATE INDEX by_key ON rows (split, key)"
                 )
                 (folder / SHARD_FOLDER).mkdir()
                 yield cls(folder, table)
             (folder / "rows.sqlite").unlink()
 
-    def add(self, row: Row) -> None:
-        key = hashlib.sha256(self.rows.to_bytes(8)).digest()[:12]
-        self._table.execute("INSERT INTO rows VALUES (?, ?, ?)", (key, row.tokens.tobytes(), row.flags.tobytes()))
-        self.rows += 1
-        self.tokens += len(row)
+    def add(self, split: str, row: Row) -> None:
+        key = hashlib.sha256(self.rows[split].to_bytes(8)).digest()[:12]
+        values = (split, key, row.tokens.tobytes(), row.flags.tobytes())
+        self._table.execute("INSERT INTO rows VALUES (?, ?, ?, ?)", values)
+        self.rows[split] += 1
 
-    def finish(self, *, tokenizer: str, vocab_size: int, max_length: int) -> DataIndex:
-        if self.rows < MIN_ROWS:
-            raise WaggleError(f"The input fills {self.rows} rows of {max_length} tokens, too few to split. Add text.")
-        rows = (
-            Row(np.frombuffer(tokens, np.int32), np.frombuffer(flags, np.uint8))
-            for tokens, flags in self._table.execute("SELECT tokens, flags FROM rows ORDER BY key")
-        )
-        validation = self._write(islice(rows, min(HELD_OUT_ROWS, max(1, round(self.rows * HELD_OUT_SHARE)))))
-        train = self._write(rows)
-        index = DataIndex(
-            tokenizer=tokenizer, vocab_size=vocab_size, max_length=max_length, train=train, validation=validation
-        )
+    def put(self, data: bytes) -> Blob:
+        blob = Blob(digest=digest_of(data), size=len(data))
+        (self._folder / SHARD_FOLDER / blob.digest).write_bytes(data)
+        return blob
+
+    def write_shards(self, held_out: float, length: int) -> dict[str, Any]:
+        """Each split's shards. With no validation rows of its own, that share of the training rows is set aside."""
+        rows = {split: self._shuffled(split) for split in ("validation", "train", "test")}
+        if not self.rows["validation"]:
+            rows["validation"] = islice(rows["train"], min(HELD_OUT_ROWS, max(1, int(self.rows["train"] * held_out))))
+        size = max(1, min(SHARD_ROWS, SHARD_TOKENS // length))
+        return {split: tuple(self._shards(some, size)) for split, some in rows.items()}
+
+    def write_index(self, index: DataIndex) -> None:
         (self._folder / INDEX_FILE).write_bytes(index.encode())
-        return index
 
-    def _write(self, rows: Iterator[Row]) -> tuple[Shard, ...]:
-        shards = []
-        while batch := list(islice(rows, SHARD_ROWS)):
-            data = encode_shard(batch)
-            shards.append(Shard(digest=digest_of(data), size=len(data), rows=len(batch)))
-            (self._folder / SHARD_FOLDER / shards[-1].digest).write_bytes(data)
-        return tuple(shards)
+    def _shuffled(self, split: str) -> Iterator[Row]:
+        for tokens, flags in self._table.execute(
+            "SELECT tokens, flags FROM rows WHERE split = ? ORDER BY key", [split]
+        ):
+            yield Row(np.frombuffer(tokens, np.int32), np.frombuffer(flags, np.uint8))
+
+    def _shards(self, rows: Iterator[Row], size: int) -> Iterator[Shard]:
+        while batch := list(islice(rows, size)):
+            yield Shard(**self.put(encode_shard(batch)).model_dump(), rows=len(batch))

@@ -1,0 +1,141 @@
+"""How much of the gap between one machine and exact data parallelism a swarm closes."""
+
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from template.averaging.parts import Layout
+from template.averaging.state import State
+from template.incentive.screen import checked_norm
+from template.settings import Compute
+from template.spec import Spec
+from template.training.dataset import Dataset
+from template.training.inputs import find_data
+from template.training.job import Job, train
+from template.training.learner import Learner
+
+WORKERS = 2
+COMPUTE = ["--neuron.threads", "1", "--neuron.micro_batch", "32"]
+_building = threading.Lock()  # initial weights come from torch's one global generator
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: float
+    sent: float  # bytes, by one node over the run
+
+
+def _learner(spec: Spec, dataset: Dataset) -> Learner:
+    with _building:
+        return Learner(spec, dataset.index, Compute.parse(COMPUTE))
+
+
+def _held_out(learner: Learner, dataset: Dataset) -> float:
+    return learner.losses(dataset.held_out(dataset.index.validation)).mean
+
+
+def swarm(spec: Spec, dataset: Dataset, miners: int) -> Outcome:
+    """The miners' own training, codecs, average and outer step, with every update merged at one norm."""
+    learner = _learner(spec, dataset)
+    layout = Layout(spec.codec, learner.size)
+    state, sent = State.at_rest(layout, learner.weights()), 0.0
+    for number in range(spec.rounds):
+        jobs = (
+            Job(learner, dataset, state.weights, number, number, str(spec.seed), str(miner), spec.inner.batch)
+            for miner in range(miners)
+        )
+        updates = [layout.encode_update(train(job).delta) for job in jobs]
+        norms = [checked_norm(update, layout, spec.inner) for update in updates]
+        scales = [norms[0] / norm / miners for norm in norms]
+        averaged = [layout.reduce(index, parts, scales) for index, parts in enumerate(zip(*updates, strict=True))]
+        state = state.step(averaged, spec.outer)
+        # A miner sends its whole update to the validator, the others' shares of it, and its share of the average.
+        update_size, average_size = sum(map(len, updates[0])), sum(map(len, averaged))
+        sent += update_size + (update_size + average_size) * (miners - 1) / miners
+    learner.load(state.weights)
+    return Outcome(_held_out(learner, dataset), sent)
+
+
+def synchronous(spec: Spec, dataset: Dataset, miners: int) -> Outcome:
+    """One optimiser, never reset, whose every step takes all the miners' rows: what exact DDP computes."""
+    learner, steps, batch = _learner(spec, dataset), spec.inner.steps, spec.inner.batch
+    for number in range(spec.rounds):
+        streams = [dataset.stream(spec, str(spec.seed), str(miner), number) for miner in range(miners)]
+        for step in range(steps):
+            ids = [row for stream in streams for row in stream[step * batch : (step + 1) * batch]]
+            learner.step(dataset.rows(ids), number * steps + step)
+    ring = 2 * (miners - 1) / miners * 4 * learner.size  # an fp32 ring all-reduce
+    return Outcome(_held_out(learner, dataset), ring * steps * spec.rounds)
+
+
+@dataclass(frozen=True)
+class Tuned:
+    spec: Spec
+    method: Callable[[Spec], Outcome]
+    outcome: Outcome
+
+
+def tune(name: str, spec: Spec, method: Callable[[Spec], Outcome]) -> Tuned:
+    """Walk each knob in turn, in whichever direction lowers the loss, until it stops falling."""
+    knobs: list[Callable[[Spec, int], Spec]] = [
+        lambda s, way: s.changed(inner={"lr": min(1, s.inner.lr * 1.5**way)}),
+        lambda s, way: s.changed(inner={"momentum": max(0, 1 - (1 - s.inner.momentum) * 2**way)}),
+        lambda s, way: s.changed(inner={"weight_decay": min(1, s.inner.weight_decay * 3**way)}),
+    ]
+
+    def attempt(candidate: Spec) -> Tuned:
+        outcome, inner = method(candidate), candidate.inner
+        recipe = f"rate {inner.lr:.3g}, momentum {inner.momentum:.3g}, decay {inner.weight_decay:.3g}"
+        print(f"{name}: {recipe}: {outcome.loss:.4f}", file=sys.stderr)
+        return Tuned(candidate, method, outcome)
+
+    best = attempt(spec)
+    for knob in knobs:
+        start = best
+        for way in (-1, 1):
+            while (moved := knob(best.spec, way)) != best.spec:
+                if not (trial := attempt(moved)).outcome.loss < best.outcome.loss:
+                    break
+                best = trial
+            if best is not start:
+                break
+    return best
+
+
+def compare(spec: Spec, data: Path | None, seeds: Sequence[int], miners: int) -> dict[str, Any]:
+    """The baselines are tuned on the first seed. The swarm runs the spec as it is."""
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(WORKERS) as pool:
+        dataset = Dataset.open(find_data(spec, data, Path(scratch, "data")))
+        first = spec.changed(seed=seeds[0])
+
+        def baseline(name: str, starts: Sequence[Callable[[Spec], Outcome]]) -> tuple[Tuned, list[Outcome]]:
+            best = min((tune(name, first, method) for method in starts), key=lambda tuned: tuned.outcome.loss)
+            return best, [best.outcome, *(best.method(best.spec.changed(seed=seed)) for seed in seeds[1:])]
+
+        ddp = pool.submit(baseline, "ddp", [partial(synchronous, dataset=dataset, miners=miners)])
+        solo = pool.submit(baseline, "solo", [partial(synchronous, dataset=dataset, miners=1)])
+        swarms = list(pool.map(lambda seed: swarm(spec.changed(seed=seed), dataset, miners), seeds))
+        outcomes = {"solo": solo.result()[1], "swarm": swarms, "ddp": ddp.result()[1]}
+    losses = {name: [outcome.loss for outcome in found] for name, found in outcomes.items()}
+    mean = {name: fmean(found) for name, found in losses.items()}
+    return {
+        **mean,
+        "gap_closed": (mean["solo"] - mean["swarm"]) / (mean["solo"] - mean["ddp"]),
+        "traffic_ratio": swarms[0].sent / outcomes["ddp"][0].sent,
+        "seeds": list(seeds),
+        "by_seed": losses,
+        "tuned": {
+            name: found.result()[0].spec.inner.model_dump(include={"lr", "momentum", "weight_decay"})
+            for name, found in (("solo", solo), ("ddp", ddp))
+        },
+        "seconds": round(time.monotonic() - began),
+    }

@@ -1,0 +1,75 @@
+"""Generating answers for held-out rows, and marking them."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+
+from template.training.learner import Learner
+from template.training.shards import TRAINED, Row
+
+_LAST_NUMBER = re.compile(r"(-?\d[\d,]*(?:\.\d+)?)[\s.%]*$")
+_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: str
+    reference: str
+    generated: str
+
+
+def _words(text: str) -> list[str]:
+    return text.lower().translate(_PUNCTUATION).split()
+
+
+def final_answer(text: str) -> Decimal | list[str]:
+    """The number that the text ends in, or else the words of its last line."""
+    if number := _LAST_NUMBER.search(text[-200:]):
+        return Decimal(number[1].replace(",", ""))
+    return _words(text.strip().rpartition("\n")[2])
+
+
+def f1(generated: str, reference: str) -> float:
+    ours, theirs = Counter(_words(generated)), Counter(_words(reference))
+    return 2 * (ours & theirs).total() / (ours.total() + theirs.total()) if ours or theirs else 1.0
+
+
+def marks(samples: Sequence[Sample]) -> dict[str, float]:
+    return {
+        "exact_match": fmean(s.generated.strip() == s.reference.strip() for s in samples),
+        "accuracy": fmean(final_answer(s.generated) == final_answer(s.reference) for s in samples),
+        "f1": fmean(f1(s.generated, s.reference) for s in samples),
+    }
+
+
+def _prompt_length(row: Row) -> int:
+    """Up to the last answer. Running text has none, so its first half is the prompt."""
+    untrained = np.flatnonzero(row.flags[: np.flatnonzero(row.flags == TRAINED)[-1]] == 0)
+    return int(untrained[-1]) + 1 if len(untrained) else len(row) // 2
+
+
+def generate(learner: Learner, tokenizer: Any, rows: Iterable[Row], max_new_tokens: int) -> Iterator[Sample]:
+    """Greedy, and one row at a time, so that padding has no say in the answer."""
+    model, end = learner.model.eval(), tokenizer.eos_token_id
+    positions = getattr(model.config, "max_position_embeddings", 1 << 30)
+    for row in rows:
+        length = _prompt_length(row)
+        prompt = torch.tensor(row.tokens[None, :length], dtype=torch.long, device=learner.device)
+        output = model.generate(
+            input_ids=prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=min(max_new_tokens, positions - length),
+            do_sample=False,
+            eos_token_id=end,
+            pad_token_id=end,
+        )
+        answers = (row.tokens[length:].tolist(), output[0, length:].tolist())
+        yield Sample(tokenizer.decode(prompt[0]), *(tokenizer.decode(a, skip_special_tokens=True) for a in answers))

@@ -1,0 +1,153 @@
+"""`waggle data prepare`, from sources to shards."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from template.errors import WaggleError
+from template.protocol import DataIndex
+from template.training.prepare.records import Template, chat_segments, field_text, find
+from template.training.prepare.rows import Packer, answer_row
+from template.training.prepare.sources import BadRecord, Reader, Source, find_sources
+from template.training.prepare.writer import ShardWriter
+from template.training.shards import CUT, Row
+from template.training.tokenizers import BYTES, Pretrained, Tokenizer, open_tokenizer, vocabulary_digest
+
+Progress = Callable[[int, int], None]  # bytes read, and bytes in all
+Names = Sequence[str | os.PathLike[str]]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    tokenizer: str = BYTES
+    template: str | None = None
+    answer: str | None = None
+    max_length: int | None = None  # tokens in a row: 128 for `bytes`, and otherwise 512
+    min_length: int = 1  # characters in a document
+    paragraphs: bool = False
+    skip_bad: bool = False
+    held_out: float = 0.05
+
+
+@dataclass
+class Counts:
+    records: int = 0  # documents and records that were kept
+    dropped: int = 0  # too short, or with a prompt that fills the row
+    skipped: int = 0  # broken
+    truncated: int = 0
+    tokens: int = 0
+
+
+class _Converter:
+    """Turns sources into rows, and counts what becomes of each record."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        if recipe.answer and not recipe.template:
+            raise WaggleError("--answer needs a prompt before it. Add --template, such as 'Q: {question} A:'.")
+        self.recipe, self.counts, self.has_answers = recipe, Counts(), False
+        self.template = None if recipe.template is None else Template.parse(recipe.template)
+        self.tokenizer: Tokenizer = open_tokenizer(recipe.tokenizer)
+        self.length = recipe.max_length or (512 if isinstance(self.tokenizer, Pretrained) else 128)
+
+    def rows(self, sources: Sequence[Source], advance: Callable[[int], None]) -> Iterator[Row]:
+        packer = Packer(self.tokenizer, self.length)
+        for source in sources:
+            with source.open() as raw, (reader := Reader(source, raw)).failures():
+                at = 0
+                for row in self._text(reader, packer) if source.format == "text" else self._records(reader, packer):
+                    advance(raw.tell() - at)
+                    at = raw.tell()
+                    yield row
+            advance(source.size - at)
+        yield packer.rest()
+
+    def _text(self, reader: Reader, packer: Packer) -> Iterator[Row]:
+        if self.template:
+            raise WaggleError(f"--template is for records, and {reader.source.name} is not .jsonl, .json or .parquet.")
+        for text, ends in reader.documents(paragraphs=self.recipe.paragraphs):
+            yield from self._document(text, ends, packer)
+
+    def _document(self, text: str, ends: bool, packer: Packer) -> Iterator[Row]:
+        if ends and not packer.inside_document and len(text.strip()) < self.recipe.min_length:
+            self.counts.dropped += 1
+            return
+        self.counts.records += ends
+        yield from packer.add(text, ends=ends)
+
+    def _records(self, reader: Reader, packer: Packer) -> Iterator[Row]:
+        for record in reader.records():
+            try:
+                yield from self._record(record, packer)
+            except BadRecord as error:
+                if not self.recipe.skip_bad:
+                    raise WaggleError(f"{reader.where}: {error}. Correct it, or pass --skip-bad.") from error
+                self.counts.skipped += 1
+
+    def _record(self, record: Any, packer: Packer) -> Iterator[Row]:
+        if not isinstance(record, Mapping):
+            raise record if isinstance(record, BadRecord) else BadRecord("it is not an object with fields")
+        if self.template and self.recipe.answer:
+            segments = [(self.template.fill(record), False), (field_text(record, self.recipe.answer), True)]
+        elif not self.template and find(record, "messages") is not None:
+            segments = chat_segments(record, self.tokenizer)
+        elif self.template or find(record, "text") is not None:
+            yield from self._document((self.template or Template("{text}")).fill(record), True, packer)
+            return
+        else:
+            raise BadRecord(f"it has no field 'text' or 'messages'; name its fields {list(record)[:8]} in --template")
+        row = answer_row(segments, self.tokenizer, self.length, add_eos=self.template is not None)
+        if not row.targets or sum(len(text) for text, _ in segments) < self.recipe.min_length:
+            self.counts.dropped += 1
+            return
+        self.has_answers = True
+        self.counts.records += 1
+        self.counts.truncated += bool(row.flags[0] & CUT)
+        yield row
+
+
+def prepare(
+    files: Names,
+    out: Path,
+    recipe: Recipe,
+    *,
+    validation: Names = (),
+    test: Names = (),
+    progress: Progress = lambda done, total: None,
+) -> tuple[DataIndex, Counts]:
+    """Write shards and their index to the new folder `out`. Raises WaggleError, and then leaves nothing behind."""
+    splits = {
+        split: find_sources(list(map(os.fspath, names)), records_only=recipe.template is not None)
+        for split, names in (("train", files), ("validation", validation), ("test", test))
+    }
+    total, done = sum(source.size for sources in splits.values() for source in sources), 0
+
+    def advance(size: int) -> None:
+        nonlocal done
+        progress(done := done + size, total)
+
+    with ShardWriter.open(out) as writer:
+        converter = _Converter(recipe)
+        counts, tokenizer = converter.counts, converter.tokenizer
+        for split, sources in splits.items():
+            for row in converter.rows(sources, advance):
+                if row.targets:
+                    writer.add(split, row)
+                    counts.tokens += len(row)
+            if sources and writer.rows[split] < (2 if split == "train" and not validation else 1):
+                raise WaggleError(
+                    f"The {split} input gives {writer.rows[split]} rows, too few to use ({counts.dropped} records were "
+                    f"dropped and {counts.skipped} skipped). Add data, or check --max-length and --min-length."
+                )
+        index = DataIndex(
+            tokenizer=tokenizer.name,
+            tokenizer_files={name: writer.put(data) for name, data in tokenizer.files().items()},
+            vocabulary=vocabulary_digest(tokenizer.loaded) if isinstance(tokenizer, Pretrained) else None,
+            vocab_size=tokenizer.size,
+            max_length=converter.length,
+            answers=converter.has_answers,
+            **writer.write_shards(recipe.held_out, converter.length),
+        )
+        writer.write_index(index)
+    return index, counts

@@ -1,0 +1,1 @@
+"""What needs no chain: training on one machine, evaluating a checkpoint and exporting it."""

@@ -1,0 +1,87 @@
+"""`waggle export`: a checkpoint as a folder that transformers or peft loads."""
+
+import json
+from pathlib import Path
+
+import torch
+from huggingface_hub import HfApi, ModelCardData
+
+from template import __version__
+from template.errors import WaggleError
+from template.files import new_folder
+from template.training.hub import hub_errors
+from template.training.model import CausalLM
+from template.workbench.saved import Saved
+
+CARD = """---
+{metadata}
+---
+
+# {name}
+
+{origin}, with Waggle {version}, for {round} rounds.
+
+{facts}
+
+## Recipe
+
+```json
+{spec}
+```
+"""
+
+
+def _card(saved: Saved, adapter: bool) -> str:
+    about, model = saved.about, saved.about.spec.model
+    base = model.hub or "a local model"
+    origin = f"Fine-tuned from {base}{' with LoRA' * bool(model.lora)}"
+    library = "peft" if adapter else "transformers"
+    metadata = ModelCardData(
+        library_name=library, pipeline_tag="text-generation", base_model=model.hub, tags=["waggle"]
+    )
+    facts = {"Held-out loss": about.loss and f"{about.loss:.4f} nats a token", "State hash": about.state_hash}
+    return CARD.format(
+        metadata=metadata.to_yaml(),
+        name=about.spec.name,
+        origin=f"A {model.architecture} model trained from scratch" if model.architecture else origin,
+        version=__version__,
+        round=about.round,
+        facts="\n".join(f"- {name}: {value}" for name, value in facts.items() if value),
+        spec=json.dumps(about.spec.changed(model={"path": None}).model_dump(mode="json", exclude_none=True), indent=2),
+    )
+
+
+def _merged(model: CausalLM) -> CausalLM:
+    """An adapter on just one of two tied layers would change both when merged, so they are untied first."""
+    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+    embedding, head = (getattr(end, "base_layer", end) for end in ends)
+    if embedding.weight is head.weight and [embedding, head] != ends:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = False
+    return model.merge_and_unload()
+
+
+def export(saved: Saved, out: Path, *, adapter: bool) -> None:
+    model, is_lora = saved.learner.model, saved.about.spec.model.lora is not None
+    if adapter and not is_lora:
+        raise WaggleError("This run trained all the weights, so it has no adapter. Leave out --adapter.")
+    with new_folder(out) as folder:
+        tokenizer = saved.tokenizer()
+        if adapter:
+            model.save_pretrained(folder, save_embedding_layers=False)
+        else:
+            model = _merged(model) if is_lora else model
+            for config in (model.config, model.generation_config):
+                config.eos_token_id = tokenizer.eos_token_id if config.eos_token_id is None else config.eos_token_id
+            model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        (folder / "README.md").write_text(_card(saved, adapter), encoding="utf-8")
+
+
+def push(folder: Path, repository: str, *, public: bool) -> str:
+    """Upload an export, and return its URL. A repository that is new is private unless `public`."""
+    with hub_errors(f"push to {repository}, though the export is whole in {folder}"):
+        api = HfApi()
+        url = api.create_repo(repository, private=not public, exist_ok=True)
+        api.upload_folder(repo_id=url.repo_id, folder_path=folder, commit_message="Upload with Waggle")
+    return str(url)

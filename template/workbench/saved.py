@@ -1,0 +1,46 @@
+"""A checkpoint as a model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from template.errors import WaggleError
+from template.report.journal import node_folder
+from template.settings import Compute
+from template.storage.blobs import Blobs
+from template.storage.checkpoints import About, Checkpoints, read_about, read_group
+from template.storage.inputs import kept_inputs
+from template.training.dataset import Dataset
+from template.training.learner import Learner
+from template.training.tokenizers import stored_tokenizer
+
+
+def flat_weights(checkpoint: Path, learner: Learner) -> Tensor:
+    stored = read_group(checkpoint, "weights")
+    if {name: value.shape for name, value in stored.items()} != {n: p.shape for n, p in learner.parameters.items()}:
+        raise WaggleError(f"{checkpoint} does not fit its spec's model. Use the transformers and peft that wrote it.")
+    return torch.cat([stored[name].flatten() for name in learner.parameters])
+
+
+@dataclass(frozen=True)
+class Saved:
+    about: About
+    dataset: Dataset  # its held-out rows only
+    learner: Learner
+
+    @classmethod
+    def open(cls, folder: Path, compute: Compute, *, best: bool = False, round_number: int | None = None) -> Self:
+        """From the folder of a devnet, a neuron or `waggle train`."""
+        folder = node_folder(folder)
+        path = Checkpoints(folder).choose(best=best, round_number=round_number).resolve()
+        about = read_about(path)
+        dataset = kept_inputs(Blobs(folder / "blobs"), about.spec)
+        learner = Learner(about.spec, dataset.index, compute)
+        learner.load(flat_weights(path, learner))
+        return cls(about, dataset, learner)
+
+    def tokenizer(self) -> Any:
+        return stored_tokenizer(self.dataset.index, self.dataset.read)

@@ -1,0 +1,101 @@
+"""`waggle train`: the spec's inner recipe on one machine.
+
+With no one to average with, there is no outer step and the optimisers are never reset. So this is the plain training
+loop that a script of one's own would be.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean
+
+from template.errors import WaggleError
+from template.files import sole_use
+from template.report.journal import write_event
+from template.report.logs import start_logging
+from template.settings import Compute
+from template.spec import Spec
+from template.storage.blobs import Blobs
+from template.storage.checkpoints import About, Checkpoints, read_about, read_group
+from template.storage.inputs import keep_inputs
+from template.training.dataset import Dataset
+from template.training.inputs import find_data, pin
+from template.training.job import inner_steps
+from template.training.ranks import make_learner
+from template.workbench.saved import flat_weights
+
+log = logging.getLogger(__name__)
+
+
+class Solo:
+    def __init__(self, folder: Path, spec: Spec, dataset: Dataset, compute: Compute) -> None:
+        self._folder, self._spec, self._dataset = folder, spec, dataset
+        self._checkpoints = Checkpoints(folder, compute.checkpoints)
+        last = next(reversed(self._checkpoints.saved()), None)
+        about = read_about(last) if last else About(spec=spec, round=0)
+        if about.spec.changed(rounds=spec.rounds) != spec or about.state_hash:
+            raise WaggleError(f"{folder} holds another run. Pass the same --run and --data to resume, or a new --dir.")
+        self._learner = make_learner(spec, dataset.index, compute)
+        self._step = about.round * spec.inner.steps + about.extra_steps
+        keep_inputs(Blobs(folder / "blobs"), dataset)
+        if last:
+            self._learner.load(flat_weights(last, self._learner))
+            self._learner.recall(read_group(last, "memory"))
+            log.info("Resuming from %s", last.name)
+        else:
+            log.info("Training %d weights, from held-out loss %.4f", self._learner.size, self._held_out_loss())
+
+    def _held_out_loss(self) -> float:
+        rows = self._dataset.held_out(self._dataset.index.validation, self._spec.scoring.validation_rows)
+        return self._learner.losses(rows).mean
+
+    def run(self, rounds: int | None, stopped: Callable[[], bool]) -> None:
+        """Train `rounds` more, or to the spec's end. Once `stopped`, finish the step in hand and save."""
+        spec, steps, batch = self._spec, self._spec.inner.steps, self._spec.inner.batch
+        last = spec.rounds if rounds is None else self._step // steps + rounds
+        if self._step >= last * steps:
+            log.info("The run's %d rounds are done. Pass --rounds to train on.", last)
+        while self._step < last * steps and not stopped():
+            began = time.monotonic()
+            ids = self._dataset.epochs(spec.seed, self._step * batch, (steps - self._step % steps) * batch)
+            losses = inner_steps(self._learner, self._dataset, ids, batch, self._step, stopped, seed=spec.seed)
+            if not math.isfinite(train_loss := fmean(losses)):
+                raise WaggleError("The loss is no longer finite. Lower inner.lr; the last checkpoint is intact.")
+            self._step += len(losses)
+            self._finish_round(train_loss, time.monotonic() - began, last)
+        if stopped():
+            self._save(self._about())
+            log.info("Stopped after step %d, and saved. The same command resumes.", self._step)
+
+    def _about(self, loss: float | None = None) -> About:
+        number, extra = divmod(self._step, self._spec.inner.steps)
+        return About(spec=self._spec, round=number, extra_steps=extra, loss=loss)
+
+    def _finish_round(self, train_loss: float, seconds: float, last: int) -> None:
+        about = self._about()
+        if about.extra_steps:
+            return
+        if about.round == last or about.round % self._spec.eval_every == 0:
+            about = self._about(self._held_out_loss())
+        held_out = "" if about.loss is None else f", held-out loss {about.loss:.4f}"
+        log.info("Round %d of %d: training loss %.4f%s, %.1f s", about.round, last, train_loss, held_out, seconds)
+        write_event(self._folder, "round", round=about.round, train_loss=train_loss, loss=about.loss, seconds=seconds)
+        if about.round == last or self._checkpoints.due(about):
+            self._save(about)
+
+    def _save(self, about: About) -> None:
+        if not (self._checkpoints.folder / about.name).exists():
+            learner = self._learner
+            self._checkpoints.save(about, {"weights": learner.named(learner.weights()), "memory": learner.memory()})
+
+
+def train_solo(
+    folder: Path, spec: Spec, data: Path | None, rounds: int | None, compute: Compute, stopped: Callable[[], bool]
+) -> None:
+    dataset = Dataset.open(find_data(spec, data, folder / "data"))
+    spec = pin(spec, dataset)
+    with sole_use(folder):
+        start_logging(folder)
+        Solo(folder, spec, dataset, compute).run(rounds, stopped)

@@ -1,0 +1,113 @@
+import itertools
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from template.devnet.processes import reserved_port
+from template.errors import WaggleError
+from template.report.journal import read_events
+from template.settings import Compute
+from template.spec import load_spec
+from template.storage.checkpoints import About, Checkpoints, read_about, read_group
+from template.training.dataset import Dataset
+from template.training.shards import TRAINED
+from template.workbench.solo import train_solo
+from tests.kit import TINY_SPEC, succeeded, waggle, wait_until
+from tests.pretrained import lora_spec
+
+LATEST = "checkpoints/latest.safetensors"
+
+
+def train(name, spec, data, *flags, rounds=None, stop_after=None):
+    calls = itertools.count(1)
+    compute = Compute.parse(["--neuron.threads", "1", *flags])
+    train_solo(Path(name), spec, data, rounds, compute, lambda: stop_after is not None and next(calls) > stop_after)
+    return Path(name, LATEST)
+
+
+def test_it_is_the_loop_that_a_script_of_ones_own_would_be(spec, pretrained, answers_folder):
+    recipe = {"optimizer": "adamw", "lr": 1e-3, "steps": 3, "weight_decay": 0.1, "decay_exempt": []}
+    spec = spec.changed(rounds=2, model={"architecture": None, "path": str(pretrained), "config": {}}, inner=recipe)
+    ours = read_group(train("run", spec, answers_folder, "--neuron.micro_batch", "3"), "weights")
+    model, dataset = AutoModelForCausalLM.from_pretrained(pretrained).train(), Dataset.open(answers_folder)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, (0.9, 0.95), weight_decay=0.1)
+    for step in range(6):
+        rows, pad = dataset.rows(dataset.epochs(0, step * 8, 8)), torch.nn.utils.rnn.pad_sequence
+        tokens = pad([torch.tensor(row.tokens).long() for row in rows], batch_first=True, padding_value=1)
+        labels = tokens.where(pad([torch.tensor(row.flags == TRAINED) for row in rows], batch_first=True), -100)
+        optimizer.zero_grad()
+        model(tokens, labels=labels).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    torch.testing.assert_close(ours, {name: p.detach() for name, p in model.named_parameters()}, atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["muon", "lora with dropout"])
+def test_a_resumed_run_gives_the_bytes_of_an_unbroken_one(kind, spec, data_folder, pretrained, answers_folder):
+    Path("lora.toml").write_text(lora_spec(f'path = "{pretrained}"', dropout=0.2))
+    short = spec.changed(rounds=3, inner={"steps": 8}, schedule={"shape": "cosine"})
+    run = (short, data_folder) if kind == "muon" else (load_spec("lora.toml"), answers_folder)
+    train("broken", *run, rounds=1)
+    assert read_about(train("broken", *run, stop_after=3)).extra_steps == 3
+    assert train("broken", *run).read_bytes() == train("unbroken", *run).read_bytes()
+    with pytest.raises(WaggleError, match="another run"):
+        train("broken", run[0].changed(seed=1), run[1])
+
+
+def test_ctrl_c_saves(spec_file, data_folder):
+    flags = ["--dir", "run", "--run", spec_file, "--data", data_folder, "--rounds", "100000"]
+    with subprocess.Popen([sys.executable, "-m", "template.cli", "train", *flags], stderr=subprocess.PIPE) as process:
+        try:
+            wait_until(lambda: read_events(Path("run"), "round"))
+        finally:
+            process.send_signal(signal.SIGINT)
+            log = process.communicate(timeout=120)[1].decode()
+    about = read_about(Path("run", LATEST))
+    assert process.returncode == 130 and f"Stopped after step {about.round * 12 + about.extra_steps}," in log
+
+
+def test_evaluation_and_saving_keep_to_their_intervals(spec, data_folder):
+    spec = spec.changed(rounds=7, eval_every=4, save_every=3, inner={"steps": 1})
+    train("run", spec, data_folder, "--neuron.checkpoints", "all")
+    assert [event["round"] for event in read_events(Path("run"), "round") if event["loss"]] == [4, 7]
+    assert [read_about(path).round for path in Checkpoints(Path("run")).saved()] == [3, 4, 6, 7]
+
+
+def test_the_best_and_the_last_few_are_kept_and_a_failed_write_harms_none(spec):
+    checkpoints = Checkpoints(Path(), keep=2)
+    for number, loss in enumerate([3, 1, 2, 2, None], 1):
+        checkpoints.save(About(spec=spec, round=number, loss=loss), {"weights": {"w": torch.tensor([number])}})
+    with pytest.raises(ValueError, match="contiguous"):
+        checkpoints.save(About(spec=spec, round=5), {"weights": {"w": torch.ones(2, 3).T}})
+    assert len(list(checkpoints.folder.iterdir())) == 5
+    chosen = checkpoints.choose(), checkpoints.choose(best=True), checkpoints.choose(round_number=4)
+    assert [read_group(path, "weights")["w"].item() for path in chosen] == [5, 2, 4]
+    with pytest.raises(WaggleError, match=r"Choose from: \[2, 4, 5\]"):
+        checkpoints.choose(round_number=3)
+    checkpoints.latest.write_bytes(checkpoints.latest.read_bytes()[:-4])
+    with pytest.raises(WaggleError, match=r"round-00000005\.safetensors cannot be read"):
+        read_about(checkpoints.latest)
+    checkpoints.latest.resolve().unlink()
+    assert read_about(checkpoints.choose()).round == 4
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_two_ranks_take_the_steps_that_one_does(parallel, answers_folder):
+    """On rows of unequal length, in uneven shares, resumed from one rank's checkpoint."""
+    text = TINY_SPEC.replace("steps = 12", "steps = 2").replace("batch = 8", "batch = 5")
+    Path("run.toml").write_text(text.replace("rounds = 8", "rounds = 3") + "[scoring]\nvalidation_rows = 9")
+    alone = train("alone", load_spec("run.toml"), answers_folder)
+    train("ranks", load_spec("run.toml"), answers_folder, rounds=1)
+    flags = f"--dir ranks --run run.toml --data {answers_folder} --neuron.parallel {parallel} --neuron.micro_batch 2"
+    with reserved_port() as port:
+        torchrun = f"-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={port}"
+        succeeded(waggle("--", "train", *flags.split(), launcher=torchrun.split(), env={"GLOO_SOCKET_IFNAME": "lo"}))
+    ranks = Path("ranks", LATEST)
+    assert read_about(ranks).loss == pytest.approx(read_about(alone).loss, abs=1e-4)
+    for group in ("weights", "memory"):
+        torch.testing.assert_close(read_group(ranks, group), read_group(alone, group), atol=2e-4, rtol=0)
