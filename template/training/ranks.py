@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -48,7 +49,7 @@ class RankLearner(Learner):
             torch.cuda.set_device(self.device)
         if not self._sharded:
             return DistributedDataParallel(self.model.to(self.device), broadcast_buffers=False)
-        mesh = dist.init_device_mesh(self.device.type, (self._ranks,))
+        mesh = init_device_mesh(self.device.type, (self._ranks,))
         for module in (*blocks(self.model), self.model):
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
         placed: Callable[..., Any] = self.model

@@ -118,7 +118,7 @@ def prepare(
 ) -> tuple[DataIndex, Counts]:
     """Write shards and their index to the new folder `out`. Raises WaggleError, and then leaves nothing behind."""
     splits = {
-        split: find_sources(list(map(os.fspath, names)), records_only=recipe.template is not None)
+        split: find_sources([os.fspath(name) for name in names], records_only=recipe.template is not None)
         for split, names in (("train", files), ("validation", validation), ("test", test))
     }
     total, done = sum(source.size for sources in splits.values() for source in sources), 0
