@@ -4,6 +4,7 @@ import argparse
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn, Self
 
@@ -54,8 +55,8 @@ class Options(BaseSettings):
         return {name: extra[kind].split() for name, extra in extras.items()}
 
     @classmethod
-    def parse(cls, argv: Sequence[str], program: str = "waggle") -> Self:
-        """Raises WaggleError for a flag or a value that is wrong or missing."""
+    def parse(cls, argv: Sequence[str], program: str = "waggle", others: Sequence[str] = ()) -> Self:
+        """Raises WaggleError for a flag or a value that is wrong or missing. `others` are the command's own flags."""
         flags, variables = cls.names("flags"), cls.names("variables")
         parser = _Parser(prog=program, allow_abbrev=False, argument_default=argparse.SUPPRESS)
         for name, field in cls.model_fields.items():
@@ -66,7 +67,7 @@ class Options(BaseSettings):
         given, unknown = parser.parse_known_args(argv)
         if unknown:
             flag = unknown[0].partition("=")[0]
-            raise WaggleError(f"There is no flag {flag}. {suggest(flag, (f for fs in flags.values() for f in fs))}")
+            raise WaggleError(f"There is no flag {flag}. {suggest(flag, chain(others, *flags.values()))}")
         labels = {v: f"{flags[name][0]} (or {v})" for name in flags for v in variables[name]}
         try:
             return cls(**cls._given(vars(given)))
@@ -124,6 +125,7 @@ class Compute(Options):
     parallel: Annotated[Literal["ddp", "fsdp"], AnyCase] = option(
         "--neuron.parallel", "WAGGLE_PARALLEL", "ddp", "How torchrun's ranks share the model: ddp or fsdp."
     )
+    model: Path | None = option("--neuron.model", "WAGGLE_MODEL", None, "Where the run's local base model is.")
     checkpoints: Annotated[Positive | Literal["all"], AnyCase] = option(
         "--neuron.checkpoints", "WAGGLE_CHECKPOINTS", 3, "How many checkpoints to keep beside the best, or all."
     )
@@ -153,9 +155,6 @@ class Settings(Account, Compute):
         "--neuron.charter", "WAGGLE_CHARTER", None, "Validators: the owner's signed spec, to start its run."
     )
     data: Path | None = option("--neuron.data", "WAGGLE_DATA", None, "The run's prepared shards, if you have them.")
-    model: Path | None = option(
-        "--neuron.model", "WAGGLE_MODEL", None, "The run's base model, if it is not on the Hub."
-    )
     cache_mb: Annotated[int, Field(ge=256)] = option(
         "--neuron.cache_mb", "WAGGLE_CACHE_MB", 2048, "MiB of fetched training shards to keep."
     )

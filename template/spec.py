@@ -3,6 +3,7 @@
 import re
 import tomllib
 from importlib.resources import files
+from os.path import expanduser
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -119,7 +120,7 @@ class Outer(Section):
 
 class Codec(Section):
     name: Annotated[Literal["quant", "dense"], AnyCase] = "quant"
-    bits: int
+    bits: int = 2
 
     @model_validator(mode="after")
     def _bits_exist(self) -> Self:
@@ -129,9 +130,13 @@ class Codec(Section):
         return self
 
 
+class AverageCodec(Codec):
+    bits: int = 4
+
+
 class Codecs(Section):
-    update: Codec = Codec(bits=2)
-    average: Codec = Codec(bits=4)
+    update: Codec = Codec()
+    average: AverageCodec = AverageCodec()
     part_size: int = Field(1 << 20, ge=64, le=1 << 23, multiple_of=64)
 
 
@@ -186,6 +191,10 @@ class Spec(Section):
             fields[name] = fields[name] | value if isinstance(value, dict) else value
         return self.model_validate(fields)
 
+    def same_run(self, other: "Spec") -> bool:
+        """Whether two pinned specs differ at most in their length, and in where a local model lies."""
+        return self.changed(rounds=other.rounds, model={"path": other.model.path}) == other
+
     @property
     def portable(self) -> bool:
         """Whether the spec means the same on every machine, and so may cross the network."""
@@ -211,5 +220,5 @@ def load_spec(name: str) -> Spec:
     except ValidationError as error:
         raise WaggleError(f"{path}: {describe(error)} (docs/spec.md lists every field)") from error
     paths = {"data": spec.data.path, "model": spec.model.path}
-    found = {name: (path.parent / Path(given).expanduser()).resolve() for name, given in paths.items() if given}
+    found = {name: (path.parent / expanduser(given)).resolve() for name, given in paths.items() if given}  # noqa: PTH111
     return spec.changed(**{name: {"path": str(absolute)} for name, absolute in found.items()})

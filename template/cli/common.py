@@ -3,16 +3,26 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 from rich.console import Console
 
+from template.settings import Options
+
+Group = TypeVar("Group", bound=Options)
 MORE_FLAGS: dict[str, object] = {"allow_extra_args": True, "ignore_unknown_options": True}  # for a group of settings
 RunOption = Annotated[str, typer.Option(metavar="SPEC", help="A TOML file, or the name of a shipped run.")]
 DataOption = Annotated[Path | None, typer.Option(help="Prepared shards, in place of the spec's data.")]
 RoundsOption = Annotated[int | None, typer.Option(min=1, help="Rounds to run; the spec's length if unset.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def settings_of(context: typer.Context, group: type[Group]) -> Group:
+    """The settings among a command's other arguments. A misspelt flag may have been taken for an argument."""
+    own = [flag for parameter in context.command.params for flag in parameter.opts if flag.startswith("--")]
+    strays = [str(value) for value in context.params.values() if str(value).startswith("--")]
+    return group.parse(strays + context.args, others=own)
 
 
 def print_figures(figures: Mapping[str, object], as_json: bool) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich.progress import track
 
-from template.cli.common import DataOption, JsonOption, RoundsOption, RunOption, console, print_figures
+from template.cli.common import DataOption, JsonOption, RoundsOption, RunOption, console, print_figures, settings_of
 from template.process import stop_requests
 from template.settings import Compute
 from template.spec import load_spec
@@ -25,7 +25,7 @@ def train(
     rounds: RoundsOption = None,
 ) -> None:
     """Train a spec's model on this machine, with no chain."""
-    spec, compute = load_spec(run), Compute.parse(context.args)
+    spec, compute = load_spec(run), settings_of(context, Compute)
 
     from template.training.ranks import leading
     from template.workbench.solo import train_solo
@@ -49,7 +49,7 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Measure a checkpoint's loss and perplexity on held-out rows."""
-    compute, err = Compute.parse(context.args), console(stderr=True)
+    compute, err = settings_of(context, Compute), console(stderr=True)
 
     from template.workbench.evaluate import Sampling, evaluate
     from template.workbench.saved import Saved
@@ -64,6 +64,7 @@ def evaluate(
 
 
 def export(
+    context: typer.Context,
     folder: Folder,
     out: Annotated[Path, typer.Option(help="A new folder for the model.")],
     best: Best = False,
@@ -73,10 +74,12 @@ def export(
     public: Annotated[bool, typer.Option("--public", help="Make a new Hub repository public.")] = False,
 ) -> None:
     """Write a checkpoint as a model that plain transformers loads, with its tokenizer and a model card."""
+    compute = settings_of(context, Compute).model_copy(update={"device": "cpu"})
+
     from template.workbench import export as exporting
     from template.workbench.saved import Saved
 
-    saved = Saved.open(folder, Compute.parse(["--neuron.device", "cpu"]), best=best, round_number=round)
+    saved = Saved.open(folder, compute, best=best, round_number=round)
     exporting.export(saved, out, adapter=adapter)
     print(f"Round {saved.about.round} is in {out}")
     if push is not None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from template.cli.common import MORE_FLAGS, DataOption
+from template.cli.common import MORE_FLAGS, DataOption, settings_of
 from template.errors import WaggleError
 from template.files import write_atomically
 from template.settings import Account, Settings
@@ -41,7 +41,7 @@ def start(
     out: Annotated[Path, typer.Option(help="Where the signed spec goes.")] = Path("charter.json"),
 ) -> None:
     """Sign a spec with the owner's hotkey. Takes --netuid and the --wallet flags, as a neuron does."""
-    account, loaded = Account.parse(context.args), load_spec(spec)
+    account, loaded = settings_of(context, Account), load_spec(spec)
     if data is None and loaded.data.path is None:
         raise WaggleError("Validators need the very shards that the run names. Prepare them, and pass --data.")
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from template.averaging.state import State
+from template.errors import Setback
 from template.incentive.screen import Refusal, checked_norm
 from template.incentive.signals import Estimate, Probe, Signals, improvement
 from template.incentive.standings import NOISE_ERRORS, Evidence, Standing, Standings, Yardstick
@@ -113,10 +114,14 @@ class Judge:
         return self._by_hash[state.hash]
 
     def judge(self, case: Case, standings: Standings) -> Judgement:
+        """Raises Setback if there is no sound reference, which leaves the state and standings as they are."""
         state, findings = case.state, {uid: Finding() for uid in case.entries}
         submissions = self._screen(state, case.entries, findings)
+        try:
+            norm = checked_norm(case.reference, state.layout, self._spec.inner)
+        except Refusal as refusal:  # as when the learning rate has run down to zero
+            raise Setback(f"the validator cannot measure against its own training: {refusal.reason}") from refusal
         reference = state.layout.decode_update(case.reference)
-        norm = float(reference.double().norm())
         scales = {uid: norm / finding.norm for uid, finding in findings.items() if finding.norm}
         evidence = {}
         if submissions:

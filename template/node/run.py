@@ -16,6 +16,7 @@ from template.spec import Spec
 from template.storage.blobs import DATA, PUBLIC
 from template.storage.inputs import keep_inputs
 from template.training.dataset import Dataset
+from template.training.inputs import located
 from template.training.learner import Halted, Learner
 from template.training.ranks import make_learner
 
@@ -60,8 +61,7 @@ class Run:
 
         dataset = Dataset(DataIndex.decode(node.blobs.get(charter.data)), read)
         dataset.check_fits(spec)
-        if spec.model.digest and node.settings.model:
-            spec = spec.changed(model={"path": str(node.settings.model.expanduser().resolve())})
+        spec = located(spec, node.settings.model)
         await asyncio.to_thread(keep_inputs, node.blobs, dataset)
         learner = await asyncio.to_thread(make_learner, spec, dataset.index, node.settings)
         learner.halt = node.stopping

@@ -45,7 +45,7 @@ def node_folder(folder: Path) -> Path:
     if not (folder / NODES_FILE).exists():
         return folder
     nodes = json.loads((folder / NODES_FILE).read_bytes())
-    return folder / str(next(node["name"] for node in nodes if node["role"] == "validator"))
+    return folder / str(next((node["name"] for node in nodes if node["role"] == "validator"), ""))
 
 
 def read_receipts(folder: Path) -> Iterator[Receipt]:

@@ -37,6 +37,15 @@ class Blobs:
     def __contains__(self, digest: str) -> bool:
         return digest in self._paths
 
+    def size(self, digest: str) -> int | None:
+        with suppress(KeyError, FileNotFoundError):
+            return self._paths[digest].stat().st_size
+        return None
+
+    def shelve(self, digest: str, shelf: str) -> bool:
+        """Keep a blob that is here for as long as `shelf` too. False if it turns out to be damaged."""
+        return (data := self.find(digest)) is not None and bool(self.put(data, shelf))
+
     def is_public(self, digest: str) -> bool:
         return (self.folder / PUBLIC / digest).exists()
 

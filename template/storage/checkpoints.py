@@ -47,7 +47,7 @@ class Checkpoints:
         if about.loss is None:
             return False
         best = read_about(self.best) if self.best.exists() else None
-        return best is None or best.loss is None or best.spec != about.spec or about.loss < best.loss
+        return best is None or best.loss is None or not best.spec.same_run(about.spec) or about.loss < best.loss
 
     def save(self, about: About, groups: Mapping[str, Mapping[str, Tensor]]) -> None:
         """`groups` holds "weights" by parameter name, and whatever else a restart needs."""

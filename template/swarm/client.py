@@ -56,11 +56,13 @@ class Swarm:
         """Put the blob on `shelf`, and return the source that gave it, or None if it was already here.
 
         `size` is the most bytes that it may have. Each source in turn gets `seconds`, which includes waiting for a
-        blob that it does not have yet. Raises Unavailable.
+        blob that it does not have yet. Raises Unavailable, or BadMessage if the blob is known to be larger.
         """
-        if (held := await asyncio.to_thread(self.blobs.find, digest)) is not None:
-            await asyncio.to_thread(self.blobs.put, held, shelf)
-            return None
+        if (held := self.blobs.size(digest)) is not None:
+            if held > size:  # a peer can name any blob that it knows this node to have
+                raise BadMessage(f"blob {digest[:12]} has {held} bytes, where at most {size} belong")
+            if await asyncio.to_thread(self.blobs.shelve, digest, shelf):
+                return None
         failures = []
         for peer in (source for source in sources if source.peer_id != self.peer_id):
             try:

@@ -59,6 +59,7 @@ def _prompt_length(row: Row) -> int:
 def generate(learner: Learner, tokenizer: Any, rows: Iterable[Row], max_new_tokens: int) -> Iterator[Sample]:
     """Greedy, and one row at a time, so that padding has no say in the answer."""
     model, end = learner.model.eval(), tokenizer.eos_token_id
+    ends = [end, *np.atleast_1d(model.generation_config.eos_token_id or end).tolist()]  # a chat turn may have its own
     positions = getattr(model.config, "max_position_embeddings", 1 << 30)
     for row in rows:
         length = _prompt_length(row)
@@ -68,7 +69,7 @@ def generate(learner: Learner, tokenizer: Any, rows: Iterable[Row], max_new_toke
             attention_mask=torch.ones_like(prompt),
             max_new_tokens=min(max_new_tokens, positions - length),
             do_sample=False,
-            eos_token_id=end,
+            eos_token_id=ends,
             pad_token_id=end,
         )
         answers = (row.tokens[length:].tolist(), output[0, length:].tolist())

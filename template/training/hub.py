@@ -8,7 +8,7 @@ from pathlib import Path
 from template.errors import WaggleError
 
 WEIGHT_FILES = ("config.json", "model*.safetensors", "model.safetensors.index.json")
-TOKENIZER_FILES = ("config.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "*.jinja")
+TOKENIZER_FILES = ("*config.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "*.jinja")
 
 
 @contextmanager

@@ -24,6 +24,11 @@ def find_data(spec: Spec, given: Path | None, scratch: Path) -> Path:
     return scratch
 
 
+def located(spec: Spec, model: Path | None) -> Spec:
+    """A pinned spec with its local model where this operator says that it is."""
+    return spec.changed(model={"path": str(model.expanduser().resolve())}) if model and spec.model.digest else spec
+
+
 def pin(spec: Spec, dataset: Dataset) -> Spec:
     """The spec with its data named by digest, and its model by commit or digest. A local model keeps its path."""
     spec = spec.changed(data={"digest": dataset.index.digest, "path": None, "corpus": None})

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch._dynamo.exc import ShortenTraceback as CompileError
 from torch.nn.functional import cross_entropy
 
 from template.errors import WaggleError
@@ -152,6 +153,9 @@ class Learner:
         while True:
             try:
                 return work()
+            except CompileError as error:
+                cause = str(error).strip().partition("\n")[0]
+                raise WaggleError(f"torch.compile failed: {cause}. Leave out --neuron.compile.") from error
             except RuntimeError as error:
                 if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
                     raise

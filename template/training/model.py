@@ -54,7 +54,9 @@ def model_folder(model: Model) -> Path:
         raise WaggleError("The run starts from a model that is not on the Hub. Pass its folder as --neuron.model.")
     folder = Path(model.path)
     if not (folder / "config.json").is_file():
-        raise WaggleError(f"{folder} is not a model's folder: it has no config.json. Correct the path.")
+        raise WaggleError(
+            f"{folder} is not a model's folder: it has no config.json. Correct model.path or --neuron.model."
+        )
     if model.digest not in (None, hub.folder_digest(folder)):
         raise WaggleError(f"{folder} does not hold the model that the run started from. Name the one that does.")
     return folder
@@ -128,7 +130,7 @@ def build_model(spec: Spec, data: DataIndex) -> CausalLM:
     with _model_errors():
         model = (_from_scratch if spec.model.architecture else _pretrained)(spec.model, data)
         _check_fits(model.config.get_text_config(), data)
-        _check_packing(model.eval(), data)
+        _check_attention(model.eval(), data)
         return model if spec.model.lora is None else _adapt(model, spec.model.lora, spec.model.revision)
 
 
@@ -147,11 +149,14 @@ def _check_fits(config: "transformers.PreTrainedConfig", data: DataIndex) -> Non
 
 
 @torch.no_grad()
-def _check_packing(model: CausalLM, data: DataIndex) -> None:
-    """Run the model once, which finds sizes that do not fit, and see whether it keeps packed documents apart."""
-    tokens, positions = torch.tensor([[0, 0, 1, 1], [1, 0, 1, 1]]), torch.tensor([[0, 1, 0, 1]] * 2)
-    first, second = model(input_ids=tokens, position_ids=positions, use_cache=False).logits[:, -1]
-    if not data.answers and not torch.allclose(first, second, atol=1e-4):
+def _check_attention(model: CausalLM, data: DataIndex) -> None:
+    """Run the model once, which finds sizes that do not fit, and see which tokens reach which."""
+    tokens = torch.tensor([[0, 0, 1, 1], [0, 0, 1, 0], [1, 0, 1, 1]])
+    plain, later_changed, _ = model(input_ids=tokens, use_cache=False).logits[:, 2]
+    if not torch.allclose(plain, later_changed, atol=1e-5 * float(plain.abs().max())):
+        raise WaggleError(f"{type(model).__name__} sees the tokens that it should predict. Use a causal model.")
+    packed = model(input_ids=tokens, position_ids=torch.tensor([[0, 1, 0, 1]] * 3), use_cache=False).logits[:, 3]
+    if not data.answers and not torch.allclose(packed[0], packed[2], atol=1e-4):
         log.warning("%s lets packed documents attend to each other", type(model).__name__)
 
 

@@ -14,6 +14,7 @@ from template.storage.blobs import Blobs
 from template.storage.checkpoints import About, Checkpoints, read_about, read_group
 from template.storage.inputs import kept_inputs
 from template.training.dataset import Dataset
+from template.training.inputs import located
 from template.training.learner import Learner
 from template.training.tokenizers import stored_tokenizer
 
@@ -38,7 +39,7 @@ class Saved:
         path = Checkpoints(folder).choose(best=best, round_number=round_number).resolve()
         about = read_about(path)
         dataset = kept_inputs(Blobs(folder / "blobs"), about.spec)
-        learner = Learner(about.spec, dataset.index, compute)
+        learner = Learner(located(about.spec, compute.model), dataset.index, compute)
         learner.load(flat_weights(path, learner))
         return cls(about, dataset, learner)
 

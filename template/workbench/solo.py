@@ -29,13 +29,19 @@ from template.workbench.saved import flat_weights
 log = logging.getLogger(__name__)
 
 
+def _finite(value: float) -> float:
+    if not math.isfinite(value):
+        raise WaggleError("Training has diverged. Lower inner.lr; the last checkpoint is intact.")
+    return value
+
+
 class Solo:
     def __init__(self, folder: Path, spec: Spec, dataset: Dataset, compute: Compute) -> None:
         self._folder, self._spec, self._dataset = folder, spec, dataset
         self._checkpoints = Checkpoints(folder, compute.checkpoints)
         last = next(reversed(self._checkpoints.saved()), None)
         about = read_about(last) if last else About(spec=spec, round=0)
-        if about.spec.changed(rounds=spec.rounds) != spec or about.state_hash:
+        if not about.spec.same_run(spec) or about.state_hash:
             raise WaggleError(f"{folder} holds another run. Pass the same --run and --data to resume, or a new --dir.")
         self._learner = make_learner(spec, dataset.index, compute)
         self._step = about.round * spec.inner.steps + about.extra_steps
@@ -49,7 +55,7 @@ class Solo:
 
     def _held_out_loss(self) -> float:
         rows = self._dataset.held_out(self._dataset.index.validation, self._spec.scoring.validation_rows)
-        return self._learner.losses(rows).mean
+        return _finite(self._learner.losses(rows).mean)
 
     def run(self, rounds: int | None, stopped: Callable[[], bool]) -> None:
         """Train `rounds` more, or to the spec's end. Once `stopped`, finish the step in hand and save."""
@@ -61,13 +67,12 @@ class Solo:
             began = time.monotonic()
             ids = self._dataset.epochs(spec.seed, self._step * batch, (steps - self._step % steps) * batch)
             losses = inner_steps(self._learner, self._dataset, ids, batch, self._step, stopped, seed=spec.seed)
-            if not math.isfinite(train_loss := fmean(losses)):
-                raise WaggleError("The loss is no longer finite. Lower inner.lr; the last checkpoint is intact.")
             self._step += len(losses)
-            self._finish_round(train_loss, time.monotonic() - began, last)
+            self._finish_round(_finite(fmean(losses)), time.monotonic() - began, last)
         if stopped():
             self._save(self._about())
-            log.info("Stopped after step %d, and saved. The same command resumes.", self._step)
+            rest = "" if rounds is None else f" with --rounds {last - self._step // steps}"
+            log.info("Stopped after step %d, and saved. To finish, run it again%s.", self._step, rest)
 
     def _about(self, loss: float | None = None) -> About:
         number, extra = divmod(self._step, self._spec.inner.steps)
@@ -87,8 +92,9 @@ class Solo:
 
     def _save(self, about: About) -> None:
         if not (self._checkpoints.folder / about.name).exists():
-            learner = self._learner
-            self._checkpoints.save(about, {"weights": learner.named(learner.weights()), "memory": learner.memory()})
+            learner, weights = self._learner, self._learner.weights()
+            _finite(float(weights.sum()))
+            self._checkpoints.save(about, {"weights": learner.named(weights), "memory": learner.memory()})
 
 
 def train_solo(

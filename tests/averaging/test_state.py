@@ -7,9 +7,9 @@ import torch
 from template.averaging.parts import Layout
 from template.averaging.state import State
 from template.protocol import digest_of
-from template.spec import Codec, Codecs, Outer
+from template.spec import Codecs, Outer
 
-DENSE = Codecs(update=Codec(name="dense", bits=32), average=Codec(name="dense", bits=32), part_size=128)
+DENSE = Codecs(update={"name": "dense", "bits": 32}, average={"name": "dense", "bits": 32}, part_size=128)
 THREE_ROUNDS = """
 import hashlib, sys, numpy, torch
 from template.averaging.parts import Layout

@@ -6,6 +6,7 @@ import torch
 from template.averaging.parts import Layout
 from template.averaging.state import State
 from template.devnet.cheats import noise, poison
+from template.errors import Setback
 from template.incentive.judge import Case, Judge, Submission
 from template.incentive.screen import Refusal
 from template.incentive.standings import Standings
@@ -91,7 +92,13 @@ def test_a_broken_update_costs_only_its_miner(play, factor, word):
 
 
 def test_an_earlier_refusal_reaches_the_finding(learner, dataset, warm):
-    reference = warm.layout.encode_update(torch.ones_like(warm.weights))
+    reference = warm.layout.encode_update(torch.full_like(warm.weights, 0.01))
     case = Case(1, warm, [Neuron(7, "h")], {7: Refusal(Verdict.ABSENT, "away")}, reference, "seed")
     finding = Judge(learner, dataset).judge(case, Standings(run=DIGEST)).findings[7]
     assert (finding.verdict, finding.reason) == (Verdict.ABSENT, "away")
+
+
+def test_with_no_reference_no_one_is_judged(learner, dataset, warm):
+    case = Case(1, warm, [], {}, warm.layout.encode_update(torch.zeros_like(warm.weights)), "seed")
+    with pytest.raises(Setback, match="zero"):
+        Judge(learner, dataset).judge(case, Standings(run=DIGEST))

@@ -8,11 +8,11 @@ import torch
 
 from template.averaging.parts import Layout
 from template.protocol import Manifest, Member, Seal
-from template.spec import Codec, Codecs
+from template.spec import Codecs
 from template.swarm.allreduce import AllReduce, share_parts
 from tests.kit import DIGEST, PEER_ID
 
-DENSE = Codec(name="dense", bits=32)
+DENSE = {"name": "dense", "bits": 32}
 LAYOUT = Layout(Codecs(update=DENSE, average=DENSE, part_size=1024), 9000)
 UPDATES = torch.randn(3, LAYOUT.size, generator=torch.Generator().manual_seed(0))
 

@@ -110,3 +110,11 @@ def test_a_binding_needs_both_keys(wallets, tmp_path):
             check_binding(*args)
     with pytest.raises(BadMessage):
         check_binding(binding, 1, other.peer_id)
+
+
+async def test_the_size_limit_holds_for_a_blob_that_is_already_here(start_host):
+    swarm = (await start_host(1)).swarm
+    swarm.blobs.put(BLOB, "round-0")
+    with pytest.raises(BadMessage, match="at most 100"):
+        await swarm.fetch(DIGEST, 100, [], 1, "round-1")
+    assert await swarm.fetch(DIGEST, len(BLOB), [], 1, "round-1") is None

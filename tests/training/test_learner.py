@@ -90,6 +90,7 @@ def test_schedules_worked_by_hand(spec, shape, shares):
     ("model", "message"),
     [
         ({"architecture": "lama"}, "Did you mean llama"),
+        ({"architecture": "bert"}, "causal"),
         ({"config": {"hiden_size": 8}}, "Did you mean hidden_size"),
         ({"config": {"attn_implementation": "someone/kernel"}}, "no field"),
         ({"config": {"auto_map": {"AutoModel": "x.Y"}}}, "no field"),

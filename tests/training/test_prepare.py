@@ -81,7 +81,8 @@ def test_paragraphs_are_documents_and_short_ones_are_dropped(run):
         ("IN.JSONL", JSONL.replace('"q"', '"Q"').replace('"level"', '"Level "')),
         ("in.jsonl.gz", gzip.compress(JSONL.encode())),
         ("in.json", "\ufeff" + json.dumps(RECORDS, indent=2).replace("\n", "\r\n")),
-        ("in.json", JSONL),
+        ("in.json", JSONL.replace("{", '{"unused": 123456789012345678901234567890, ')),
+        ("in.parquet", parquet([record | {"q": record["q"].encode()} for record in RECORDS])),
         ("in.parquet", parquet(RECORDS)),
     ],
     ids=lambda value: value if len(value) < 20 else "",
@@ -101,9 +102,9 @@ def test_folders_and_separate_held_out_files():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(content)
     Path("v.txt").write_text("for validation")
-    Path("t.jsonl").write_text('{"text": "for the test"}')
+    Path("a/t.jsonl").write_text('{"text": "for the test"}')
     seen = []
-    files = {"validation": ["v.txt"], "test": ["t.jsonl"], "progress": lambda *pair: seen.append(pair)}
+    files = {"validation": ["v.txt"], "test": ["a/t.jsonl"], "progress": lambda *pair: seen.append(pair)}
     index, counts = prepare(["a"], Path("out"), Recipe(), **files)
     assert (counts.records, counts.dropped, counts.tokens) == (4, 1, 2 * 90_001 + 15 + 13)
     held_out = Dataset.open(Path("out")).held_out(index.validation + index.test)
@@ -158,6 +159,8 @@ def test_memory_stays_flat_at_ten_times_the_input(name):
         ("in.parquet", "not parquet", QA, r"in\.parquet"),
         ("in.jsonl.gz", gzip.compress(JSONL.encode())[:-20], QA, r"in\.jsonl\.gz"),
         ("in.txt", TEXT.encode() + b"caf\xe9", {}, "line 6001: it is not UTF-8"),
+        ("in.txt", TEXT[:12].encode("utf-16-le"), {}, "NUL"),
+        ("in.jsonl", json.dumps(RECORDS), QA, r"ends in \.json"),
         ("in.txt", "hi", {}, "too few"),
         ("in.csv", "q,a", QA, "is not .jsonl"),
     ],
@@ -211,7 +214,11 @@ def test_a_token_that_would_span_prompt_and_answer_is_taken_apart(pretrained):
 
 
 def test_a_chat_trains_every_reply_and_nothing_else(run, pretrained):
-    turns = zip(["system", "User", "assistant", "user", "assistant"], ["be", "hi", "yes", "sure?", "no"], strict=True)
+    turns = zip(
+        ["system", "User", "assistant", "user", "assistant"],
+        ["be", [{"type": "text", "text": "hi"}], "yes", "sure?", "no"],
+        strict=True,
+    )
     chats = json.dumps([{"messages": [{"role": role, "content": text} for role, text in turns]}] * 2)
     rows, tokenizer = run("in.json", chats, tokenizer=str(pretrained))[2], Pretrained(str(pretrained)).loaded
     prompt = "<s>[system] be</s>[user] hi</s>[assistant][user] sure?</s>[assistant]"

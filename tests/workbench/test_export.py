@@ -120,6 +120,9 @@ def test_a_base_model_runs_no_code_and_may_not_change(pretrained, answers_folder
     (base / "config.json").write_text(json.dumps(json.loads((base / "config.json").read_text()) | hostile))
     assert trained(lora(base), answers_folder).learner.model.config._attn_implementation == "sdpa"
     assert not Path("ran").exists()
+    kept = shutil.copy(base / "config.json", "kept.json")
     shutil.copy(pretrained / "config.json", base)
     with pytest.raises(WaggleError, match="does not hold the model"):
         Saved.open(Path("run"), Compute.parse([]))
+    shutil.copy(kept, base / "config.json")
+    assert Saved.open(Path("run"), Compute.parse(["--neuron.model", str(base.rename("moved"))])).about.round == 2

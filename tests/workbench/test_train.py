@@ -81,7 +81,9 @@ def test_evaluation_and_saving_keep_to_their_intervals(spec, data_folder):
 def test_the_best_and_the_last_few_are_kept_and_a_failed_write_harms_none(spec):
     checkpoints = Checkpoints(Path(), keep=2)
     for number, loss in enumerate([3, 1, 2, 2, None], 1):
-        checkpoints.save(About(spec=spec, round=number, loss=loss), {"weights": {"w": torch.tensor([number])}})
+        checkpoints.save(
+            About(spec=spec.changed(rounds=number), round=number, loss=loss), {"weights": {"w": torch.tensor([number])}}
+        )
     with pytest.raises(ValueError, match="contiguous"):
         checkpoints.save(About(spec=spec, round=5), {"weights": {"w": torch.ones(2, 3).T}})
     assert len(list(checkpoints.folder.iterdir())) == 5
@@ -111,3 +113,9 @@ def test_two_ranks_take_the_steps_that_one_does(parallel, answers_folder):
     assert read_about(ranks).loss == pytest.approx(read_about(alone).loss, abs=1e-4)
     for group in ("weights", "memory"):
         torch.testing.assert_close(read_group(ranks, group), read_group(alone, group), atol=2e-4, rtol=0)
+
+
+def test_a_run_that_diverges_stops_and_saves_no_nan(spec, data_folder):
+    with pytest.raises(WaggleError, match="diverged"):
+        train("run", spec.changed(eval_every=5, save_every=1, inner={"steps": 1, "epsilon": 1e-50}), data_folder)
+    assert not Checkpoints(Path("run")).saved()

@@ -15,6 +15,8 @@ from template.training.prepare.writer import ShardWriter
 from template.training.shards import CUT, Row
 from template.training.tokenizers import BYTES, Pretrained, Tokenizer, open_tokenizer, vocabulary_digest
 
+NOT_AN_OBJECT = "it is not an object with fields (a file that is one list of records ends in .json)"
+
 Progress = Callable[[int, int], None]  # bytes read, and bytes in all
 Names = Sequence[str | os.PathLike[str]]
 
@@ -87,7 +89,7 @@ class _Converter:
 
     def _record(self, record: Any, packer: Packer) -> Iterator[Row]:
         if not isinstance(record, Mapping):
-            raise record if isinstance(record, BadRecord) else BadRecord("it is not an object with fields")
+            raise record if isinstance(record, BadRecord) else BadRecord(NOT_AN_OBJECT)
         if self.template and self.recipe.answer:
             segments = [(self.template.fill(record), False), (field_text(record, self.recipe.answer), True)]
         elif not self.template and find(record, "messages") is not None:
@@ -121,6 +123,10 @@ def prepare(
         split: find_sources([os.fspath(name) for name in names], records_only=recipe.template is not None)
         for split, names in (("train", files), ("validation", validation), ("test", test))
     }
+    held_out = {source.identity for source in splits["validation"] + splits["test"]}
+    splits["train"] = [source for source in splits["train"] if source.identity not in held_out]
+    if not splits["train"]:
+        raise WaggleError("Every training file is also a held-out one. Name other files for --validation and --test.")
     total, done = sum(source.size for sources in splits.values() for source in sources), 0
 
     def advance(size: int) -> None:

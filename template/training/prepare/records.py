@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from os.path import isfile
 from pathlib import Path
 from typing import Any, Self
@@ -37,9 +38,25 @@ def find(record: Any, path: str) -> Any:
 
 def field_text(record: Any, path: str) -> str:
     if (value := find(record, path)) is None:
-        others = [key for key in record if key != path] if isinstance(record, Mapping) else []
-        raise BadRecord(f"it has no value for the field {path!r}" + (f" ({suggest(path, others)})" if others else ""))
-    return check_text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+        keys = list(record) if isinstance(record, Mapping) else []
+        hint = f" ({suggest(path, keys)})" if keys and path.partition(".")[0] not in keys else ""
+        raise BadRecord(f"it has no value for the field {path!r}{hint}")
+    if isinstance(value, bytes):
+        value = value.decode(errors="surrogateescape")
+    if isinstance(value, bool | list | dict):
+        value = json.dumps(
+            value, ensure_ascii=False, default=lambda odd: float(odd) if isinstance(odd, Decimal) else str(odd)
+        )
+    return check_text(str(float(value) if isinstance(value, Decimal) else value))
+
+
+def _message(record: Any, at: int) -> dict[str, str]:
+    """Content is a string, or a list of parts with text."""
+    content = f"messages.{at}.content"
+    parts = find(record, content)
+    paths = [f"{content}.{n}.text" for n in range(len(parts))] if isinstance(parts, list) else [content]
+    text = "".join(field_text(record, path) for path in paths)
+    return {"role": field_text(record, f"messages.{at}.role").lower(), "content": text}
 
 
 @dataclass(frozen=True)
@@ -75,13 +92,7 @@ def chat_segments(record: Any, tokenizer: Tokenizer) -> list[Segment]:
     turns = find(record, "messages")
     if not isinstance(turns, list):
         raise BadRecord("its field 'messages' is not a list")
-    messages = [
-        {
-            "role": field_text(record, f"messages.{at}.role").lower(),
-            "content": field_text(record, f"messages.{at}.content"),
-        }
-        for at in range(len(turns))
-    ]
+    messages = [_message(record, at) for at in range(len(turns))]
     ends = [at for at, message in enumerate(messages) if at and message["role"] == "assistant"]
     if not ends:
         raise BadRecord("its field 'messages' has no reply from the assistant")

@@ -35,6 +35,11 @@ class Source:
     open: Callable[[], IO[bytes]]
 
     @property
+    def identity(self) -> str:
+        """The same for any two names of one local file."""
+        return self.name if self.name.startswith(HUB) else str(Path(self.name).resolve())
+
+    @property
     def format(self) -> str:
         return RECORD_FORMATS.get(PurePosixPath(self.name.lower().removesuffix(".gz")).suffix, "text")
 
@@ -88,7 +93,8 @@ class Reader:
         lines: list[str] = []
         size = 0
         for line in self._lines(CHUNK):
-            check_text(line)
+            if "\0" in check_text(line):
+                raise BadRecord("it holds NUL bytes, as binary and UTF-16 files do; save it as UTF-8 text")
             if paragraphs and not line.strip():
                 if lines:
                     yield "".join(lines).removesuffix("\n"), True
@@ -130,7 +136,7 @@ class Reader:
     def _json(self) -> Iterator[Any]:
         """The items of a list, or else each top-level value."""
         as_utf8 = SimpleNamespace(read=lambda size: self._text.read(size).encode())
-        events = ijson.parse(as_utf8, multiple_values=True, use_float=True)
+        events = ijson.parse(as_utf8, multiple_values=True)
         first = next(events)
         yield from ijson.items(chain([first], events), "item" if first[1] == "start_array" else "")
 
