@@ -87,6 +87,7 @@ class Inner(Section):
     steps: int = Field(ge=1, le=10_000)
     batch: int = Field(ge=1, le=65_536)
     max_batch: int = Field(ge=1, le=65_536)
+    ramp_steps: int = Field(0, ge=0)
     momentum: Fraction = 0.9
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     epsilon: float = Field(1e-8, gt=0)

@@ -45,17 +45,20 @@ def inner_steps(
     batch: int,
     first: int,
     stop: Callable[[], bool],
+    *,
+    ramp: int = 0,
     seed: int | None = None,
 ) -> list[float]:
     """The one training loop: a step for each `batch` of `ids`, numbered from `first`. Returns each step's loss.
 
+    The rate climbs over the first `ramp` steps, which suits optimisers that have just been reset.
     With a `seed`, dropout depends on the step's number alone, so that a resumed run repeats an unbroken one.
     """
     losses = []
     for number, at in enumerate(range(0, len(ids), batch), first):
         if seed is not None:
             learner.seed(seed * 1_000_003 + number)
-        losses.append(learner.step(dataset.rows(ids[at : at + batch]), number))
+        losses.append(learner.step(dataset.rows(ids[at : at + batch]), number, min(1, (len(losses) + 1) / max(1, ramp))))
         if stop():
             break
     return losses
@@ -69,6 +72,6 @@ def train(job: Job) -> Update:
     learner, steps = job.learner, job.learner.spec.inner.steps
     learner.load(job.weights)
     learner.recall({})
-    ids = job.stream[: steps * job.batch]
-    losses = inner_steps(learner, job.dataset, ids, job.batch, job.outer_steps * steps, job.out_of_time)
+    ids, ramp = job.stream[: steps * job.batch], learner.spec.inner.ramp_steps
+    losses = inner_steps(learner, job.dataset, ids, job.batch, job.outer_steps * steps, job.out_of_time, ramp=ramp)
     return Update(job.weights - learner.weights(), len(losses) * job.batch, fmean(losses))

@@ -201,8 +201,8 @@ class Learner:
 
         return self._fitting_memory(attempt, len(rows))
 
-    def step(self, rows: Sequence[Row], number: int) -> float:
-        """Take inner step `number` of the run on `rows`, and return their loss before it."""
+    def step(self, rows: Sequence[Row], number: int, share: float = 1.0) -> float:
+        """Take inner step `number` of the run, at `share` of its rate. Returns the loss of `rows` before it."""
         self.model.train()
         # Each token counts alike, however the step is split into micro-batches and ranks.
         loss = self._gradient(rows, 1 / max(1, sum(row.targets for row in rows)))
@@ -215,7 +215,7 @@ class Learner:
                 return float(loss)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = learning_rate(self.spec, number)
+                group["lr"] = learning_rate(self.spec, number) * share
             self._scaler.step(optimizer)
         self._scaler.update()
         return float(loss)

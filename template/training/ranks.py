@@ -138,9 +138,9 @@ class Leader(RankLearner):
         self._announce("losses", rows)
         return super().losses(rows)
 
-    def step(self, rows: Sequence[Row], number: int) -> float:
-        self._announce("step", rows, number)
-        return super().step(rows, number)
+    def step(self, rows: Sequence[Row], number: int, share: float = 1.0) -> float:
+        self._announce("step", rows, number, share)
+        return super().step(rows, number, share)
 
 
 def make_learner(spec: Spec, data: DataIndex, compute: Compute) -> Learner:

@@ -164,3 +164,10 @@ def test_the_large_run_has_about_a_billion_weights(dataset):
     with torch.device("meta"):
         model = _from_scratch(spec.model, dataset.index)
     assert model.num_parameters() == pytest.approx(1.07e9, rel=0.005)
+
+
+def test_a_miners_rate_climbs_at_the_start_of_each_round(spec, dataset):
+    learner, rates = make_learner(spec.changed(inner={"steps": 5, "ramp_steps": 4, "lr": 0.01}), dataset), []
+    learner.optimizers[0].register_step_pre_hook(lambda optimizer, *_: rates.append(optimizer.param_groups[0]["lr"]))
+    train(Job(learner, dataset, learner.weights(), 7, 6, "", "", 8))
+    assert rates == pytest.approx([0.0025, 0.005, 0.0075, 0.01, 0.01])
