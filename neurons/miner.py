@@ -12,7 +12,7 @@ from template.node.follower import Follower
 from template.node.node import Node, launch, surviving
 from template.node.run import validator_peers
 from template.node.work import train_round
-from template.protocol import Commitment, Kind, Manifest, digest_of
+from template.protocol import Commitment, Kind, Manifest, Receipt, digest_of
 from template.report.journal import SCORES_FILE, append_lines
 from template.storage.blobs import round_shelf
 from template.swarm.client import together
@@ -27,6 +27,7 @@ class Miner:
 
     def __init__(self, node: Node, strategy: Strategy = train) -> None:
         self.node, self.strategy = node, strategy
+        self.receipt: Receipt | None = None
 
     async def run(self) -> None:
         if not await self.node.publish_address():
@@ -51,7 +52,7 @@ class Miner:
         batch = node.settings.batch or min(run.spec.inner.batch * rank_count(), run.spec.inner.max_batch)
         if batch > run.spec.inner.max_batch:
             raise WaggleError(f"--neuron.batch is {batch}, and the run allows {run.spec.inner.max_batch}. Lower it.")
-        update = await train_round(self.follower, round_, self.strategy, node.wallet.hotkey, batch)
+        update = await train_round(self.follower, round_, self.strategy, node.wallet.hotkey, batch, self.receipt)
         loss = "" if update.loss is None else f" at loss {update.loss:.4f}"
         log.info("Round %d: trained %d rows%s", round_.number, update.rows, loss)
         return update
@@ -71,9 +72,12 @@ class Miner:
             rows=update.rows,
             parts=tuple(map(digest_of, parts)),
         ).signed(node.wallet.sign)
-        commitment = Commitment(Kind.UPDATE, round_.number, node.swarm.peer_id, manifest.digest)
-        await node.chain.commit(node.wallet, commitment.encode())
+        await self.put_on_chain(round_, manifest.digest)
         return [manifest.encode(), *parts]
+
+    async def put_on_chain(self, round_: Round, digest: str) -> None:
+        commitment = Commitment(Kind.UPDATE, round_.number, self.node.swarm.peer_id, digest)
+        await self.node.chain.commit(self.node.wallet, commitment.encode())
 
     async def reveal(self, round_: Round, blobs: Sequence[bytes]) -> None:
         """Serve the update once the commit deadline is final, when no one can copy it into this round."""
@@ -88,6 +92,7 @@ class Miner:
         receipt = await node.swarm.receipt(sealer, round_.number, node.me.uid, node.chain.block_time)
         if (receipt.verified(verify, seal.signer).round, receipt.uid) != (round_.number, node.me.uid):
             raise BadMessage(f"{sealer} sent another receipt than the one asked for")
+        self.receipt = receipt
         append_lines(node.folder / SCORES_FILE, [receipt.encode()])
         log.info(
             "Round %d: weight %.3f from %s, %s: %s", seal.round, receipt.weight, sealer, receipt.verdict, receipt.reason

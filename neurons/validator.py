@@ -34,7 +34,7 @@ class Validator:
         with self.follower.saving_on_exit():
             async for round_ in self.follower.rounds():
                 await self.play(round_)
-        await self.weights.update(self.scorer.standings, wait=True)
+        await self.weights.update(self.scorer.standings, self.follower.run.spec.scoring.window, wait=True)
 
     async def play(self, round_: Round) -> None:
         with surviving(f"score round {round_.number}"):
@@ -46,7 +46,7 @@ class Validator:
         with surviving(f"follow round {round_.number}"):
             await self.follower.follow(round_)  # the winning seal, which need not be this validator's
         with surviving("set weights"):
-            await self.weights.update(self.scorer.standings)
+            await self.weights.update(self.scorer.standings, self.follower.run.spec.scoring.window)
         await self.follower.finish(round_, loss=await self.loss(), roster=roster(self.follower.seal, round_.number))
 
     async def join(self) -> None:
@@ -60,7 +60,10 @@ class Validator:
         await announce(node)
         self.follower = await Follower.join(node, founder.found)
         self.scorer = Scorer(self.follower)
-        write_event(node.folder, "join", round=self.follower.seal.round, loss=await self.loss())
+        inputs = {"data": node.settings.data, "model": node.settings.model}  # where an audit will find them
+        facts = {name: path and str(path.resolve()) for name, path in inputs.items()} | {"hotkey": node.wallet.hotkey}
+        seal = self.follower.seal
+        write_event(node.folder, "join", run=seal.run, round=seal.round, loss=await self.loss(), **facts)
 
     async def train_reference(self, round_: Round) -> Update:
         """While the miners train, train one honest update to hold theirs against, on rows that they cannot know."""

@@ -249,6 +249,7 @@ class Verdict(StrEnum):
     WITHHELD = "withheld"
     UNBOUND = "unbound"
     ABSENT = "absent"
+    SKIPPED = "skipped"  # over the spec's cap on updates screened
 
 
 class Receipt(Signed):
@@ -287,7 +288,13 @@ class Tally(Signed):
     peer_id: PeerId
     seed: Signature  # the validator's peer key's signature of `deadline_hash`
     reference: tuple[Digest, ...]  # the parts of the validator's own update
-    receipts: tuple[Digest, ...]
+    reference_gain: tuple[float, float]  # and its standard error
+    receipts: dict[Uid, Digest]
+
+    @staticmethod
+    def seeding(deadline_hash: str) -> bytes:
+        """What the peer key signs to make the seed."""
+        return f"waggle/seed/{deadline_hash}".encode()
 
 
 class Request(Message):

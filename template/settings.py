@@ -83,15 +83,10 @@ class Options(BaseSettings):
         return flags
 
 
-class Account(Options):
-    """Whose hotkey, on which subnet."""
+class Subnet(Options):
+    """Which subnet, on which chain."""
 
     netuid: Annotated[int, Field(ge=1, lt=4096)] = option("--netuid", "NETUID", ..., "The subnet's number.")
-    wallet_name: str = option("--wallet.name", "WALLET_NAME BT_WALLET", "default", "The wallet.")
-    wallet_hotkey: str = option("--wallet.hotkey", "WALLET_HOTKEY BT_WALLET_HOTKEY", "default", "Its hotkey.")
-    wallet_path: Path = option(
-        "--wallet.path", "WALLET_PATH BT_WALLET_PATH", Path("~/.bittensor/wallets"), "The folder of wallets."
-    )
     network: Annotated[str | None, AnyCase] = option(
         "--subtensor.network", "NETWORK BT_NETWORK", None, "finney (mainnet), test or local."
     )
@@ -105,6 +100,16 @@ class Account(Options):
         if chosen := self.chain_endpoint or self.network:
             return chosen
         raise WaggleError("No chain is named. Pass --subtensor.network test (or finney), or set NETWORK in .env.")
+
+
+class Account(Subnet):
+    """Whose hotkey."""
+
+    wallet_name: str = option("--wallet.name", "WALLET_NAME BT_WALLET", "default", "The wallet.")
+    wallet_hotkey: str = option("--wallet.hotkey", "WALLET_HOTKEY BT_WALLET_HOTKEY", "default", "Its hotkey.")
+    wallet_path: Path = option(
+        "--wallet.path", "WALLET_PATH BT_WALLET_PATH", Path("~/.bittensor/wallets"), "The folder of wallets."
+    )
 
 
 class Compute(Options):

@@ -166,6 +166,7 @@ class Scoring(Section):
     own_rows: int = Field(64, ge=8, le=65_536)
     validation_rows: int = Field(128, ge=8, le=65_536)
     window: int = Field(12, ge=2, le=256)
+    max_screened: int = Field(256, ge=1, le=4096)
     min_stake_share: float = Field(0.05, ge=0, le=1)
 
 

@@ -42,11 +42,12 @@ def _raw_bytes(record: Mapping[str, Any]) -> bytes:
 class Chain:
     """Reads and writes raise Setback. Block numbers are those of finalized blocks."""
 
-    def __init__(self, client: bt.Client, netuid: int, block_time: float) -> None:
+    def __init__(self, client: bt.Client, netuid: int, block_time: float, is_local: bool) -> None:
         self._client = client
         self._writing = asyncio.Lock()  # one nonce at a time
         self.netuid = netuid
         self.block_time = block_time
+        self.is_local = is_local
 
     @classmethod
     @asynccontextmanager
@@ -64,7 +65,7 @@ class Chain:
                 block_time = await _ask(client.block_time())
             except Setback as error:
                 raise Setback(f"Cannot use the chain ({error}). Check the network or endpoint.") from error
-            yield cls(client, netuid, block_time)
+            yield cls(client, netuid, block_time, endpoint.startswith(SCHEME))
         finally:
             await client.close()
 

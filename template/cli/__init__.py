@@ -21,6 +21,8 @@ app.command(context_settings=MORE_FLAGS, epilog=models.EPILOG)(models.train)
 app.command("eval", context_settings=MORE_FLAGS, epilog=models.EPILOG)(models.evaluate)
 app.command(context_settings=MORE_FLAGS)(models.export)
 app.command()(scores.scores)
+app.command()(scores.explain)
+app.command(context_settings=MORE_FLAGS)(scores.audit)
 app.add_typer(data.app, name="data")
 app.add_typer(neurons.run_app, name="run")
 

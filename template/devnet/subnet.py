@@ -30,6 +30,7 @@ from template.training.dataset import Dataset
 from template.training.inputs import find_data
 
 NETUID = 1
+AUDITED_ROUNDS = 64  # whose updates a validator keeps
 CHARTER_FILE = "charter.json"
 SUMMARY_FILE = "summary.json"
 
@@ -51,7 +52,7 @@ class Plan:
         return self.folder / "wallets"
 
     def members(self) -> list[Member]:
-        for cheat in set(self.cheats) - CHEATS.keys():
+        for cheat in set(self.cheats) - set(CHEATS):
             raise WaggleError(f"There is no cheat {cheat!r}. {suggest(cheat, CHEATS)}")
         cast = [
             *({"name": f"validator-{n + 1}", "role": "validator"} for n in range(self.validators)),
@@ -84,7 +85,9 @@ async def _register(plan: Plan, local: LocalChain, members: Sequence[Member]) ->
         await chain.wait_for(local.ledger.head + 1)
 
 
-def _command(plan: Plan, member: Member, endpoint: str, new_port: Callable[[], int], data: Path) -> list[str]:
+def _command(
+    plan: Plan, member: Member, accomplice: Member, endpoint: str, new_port: Callable[[], int], data: Path
+) -> list[str]:
     flags = {
         "--netuid": NETUID,
         "--subtensor.chain_endpoint": endpoint,
@@ -102,7 +105,10 @@ def _command(plan: Plan, member: Member, endpoint: str, new_port: Callable[[], i
     flags["--neuron.threads"] = max(1, (os.cpu_count() or 1) // sharing)
     if member.role == "validator":
         flags |= {"--neuron.charter": plan.folder / CHARTER_FILE, "--neuron.data": data}
-    program = ["template.devnet.cheats", member.cheat] if member.cheat else [f"neurons.{member.role}"]
+        flags["--neuron.keep_rounds"] = AUDITED_ROUNDS
+    program = [f"neurons.{member.role}"]
+    if member.cheat:
+        program = ["template.devnet.cheats", member.cheat, accomplice.hotkey, accomplice.peer_id]
     if plan.spec.model.path:
         flags["--neuron.model"] = plan.spec.model.path
     if plan.ranks > 1 and member.name == "miner-1":
@@ -123,9 +129,12 @@ async def run_devnet(plan: Plan, console: Console) -> Summary:
     async with LocalChain(ledger).serving() as local:
         await _register(plan, local, members)
         local.quorum = len(members)
+        accomplice = members[plan.validators if plan.miners else 0]
         with ExitStack() as ports:
             for member in members:
-                member.argv = _command(plan, member, local.endpoint, lambda: ports.enter_context(reserved_port()), data)
+                member.argv = _command(
+                    plan, member, accomplice, local.endpoint, lambda: ports.enter_context(reserved_port()), data
+                )
             async with running(members) as processes:
                 listed = [member.model_dump(mode="json") for member in members]
                 write_atomically(plan.folder / NODES_FILE, json.dumps(listed, indent=2).encode())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 from template.averaging.state import State
 from template.errors import Setback
@@ -9,7 +10,7 @@ from template.incentive.screen import Refusal, checked_norm
 from template.incentive.signals import Estimate, Probe, Signals, improvement
 from template.incentive.standings import NOISE_ERRORS, Evidence, Standing, Standings, Yardstick
 from template.metagraph import Neuron
-from template.protocol import Verdict
+from template.protocol import Manifest, Verdict
 from template.training.dataset import Dataset, RowId
 from template.training.learner import Learner, Losses
 
@@ -20,6 +21,10 @@ class Submission:
 
     claimed: Sequence[RowId]
     part: Callable[[int], bytes]
+
+    @classmethod
+    def of(cls, manifest: Manifest, stream: Sequence[RowId], read: Callable[[str], bytes]) -> Self:
+        return cls(stream[: manifest.rows], lambda index: read(manifest.parts[index]))
 
 
 @dataclass(frozen=True)
@@ -47,8 +52,17 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Judgement:
+class Measured:
     findings: dict[int, Finding]  # by UID, for every miner
+    reference_gain: Estimate
+    submissions: dict[int, Submission]  # those that are well formed
+    scales: dict[int, float]  # that bring each of them to the reference's norm
+
+
+@dataclass(frozen=True)
+class Judgement:
+    findings: dict[int, Finding]
+    reference_gain: Estimate
     standings: Standings
     state: State
     loss: float  # of `state`, on the validation rows
@@ -56,7 +70,7 @@ class Judgement:
     averaged: Sequence[bytes] = ()
 
 
-def _weigh(findings: Mapping[int, Finding], reference_gain: Estimate, pay: Mapping[int, float]) -> dict[int, Evidence]:
+def weigh(findings: Mapping[int, Finding], reference_gain: Estimate, pay: Mapping[int, float]) -> dict[int, Evidence]:
     """Hold each miner's signals against the round's yardstick, and refuse the updates that gain too little."""
     for finding in findings.values():
         if finding.signals and not (finding.signals.gain.finite and finding.signals.work.finite):
@@ -113,7 +127,7 @@ class Judge:
             self._by_hash = dict(list(self._by_hash.items())[-3:]) | {state.hash: self._learner.losses(rows)}
         return self._by_hash[state.hash]
 
-    def judge(self, case: Case, standings: Standings) -> Judgement:
+    def measure(self, case: Case) -> Measured:
         """Raises Setback if there is no sound reference, which leaves the state and standings as they are."""
         state, findings = case.state, {uid: Finding() for uid in case.entries}
         submissions = self._screen(state, case.entries, findings)
@@ -121,16 +135,28 @@ class Judge:
             norm = checked_norm(case.reference, state.layout, self._spec.inner)
         except Refusal as refusal:  # as when the learning rate has run down to zero
             raise Setback(f"the validator cannot measure against its own training: {refusal.reason}") from refusal
-        reference = state.layout.decode_update(case.reference)
         scales = {uid: norm / finding.norm for uid, finding in findings.items() if finding.norm}
-        evidence = {}
-        if submissions:
-            probe = Probe(self._learner, self._dataset, state.weights, reference, case.seed)
-            for uid, submission in submissions.items():
-                delta = state.layout.decode_update(map(submission.part, range(len(state.layout))))
-                findings[uid].signals = probe.measure(delta.mul_(scales[uid]), submission.claimed)
-            evidence = _weigh(findings, probe.reference_gain, standings.shares(case.miners))
-        standings = standings.after(case.round, case.miners, evidence, self._spec.scoring.window)
+        if not submissions:
+            return Measured(findings, Estimate(0.0, 0.0), submissions, scales)
+        probe = Probe(
+            self._learner, self._dataset, state.weights, state.layout.decode_update(case.reference), case.seed
+        )
+        for uid, submission in submissions.items():
+            delta = state.layout.decode_update(map(submission.part, range(len(state.layout))))
+            findings[uid].signals = probe.measure(delta.mul_(scales[uid]), submission.claimed)
+        return Measured(findings, probe.reference_gain, submissions, scales)
+
+    def judge(self, case: Case, standings: Standings) -> Judgement:
+        state, measured = case.state, self.measure(case)
+        findings, gain, submissions, scales = (
+            measured.findings,
+            measured.reference_gain,
+            measured.submissions,
+            measured.scales,
+        )
+        evidence = weigh(findings, gain, standings.shares(case.miners))
+        skipped = {uid for uid, finding in findings.items() if finding.verdict is Verdict.SKIPPED}
+        standings = standings.after(case.round, case.miners, evidence, self._spec.scoring.window, skipped)
         standing = {miner.uid: standings.of(miner) for miner in case.miners}
 
         for members, length in _attempts(findings, standing):
@@ -144,9 +170,9 @@ class Judge:
             fall = Estimate.of(improvement(self.validate(state), self.validate(stepped)))
             if fall.finite and fall.value >= -NOISE_ERRORS * fall.error:
                 _hold(findings, but=roster)
-                return Judgement(findings, standings, stepped, self.validate(stepped).mean, roster, averaged)
+                return Judgement(findings, gain, standings, stepped, self.validate(stepped).mean, roster, averaged)
         _hold(findings, but=())
-        return Judgement(findings, standings, state.halted(), self.validate(state).mean)
+        return Judgement(findings, gain, standings, state.halted(), self.validate(state).mean)
 
     def _screen(
         self, state: State, entries: Mapping[int, Submission | Refusal], findings: dict[int, Finding]

@@ -1,7 +1,7 @@
 """What each miner has shown over recent rounds, and the pay that follows."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,6 +16,7 @@ PROOF_ERRORS = 3.5  # work is significant at this many standard errors above zer
 PROOF_SHARE = 0.25  # of the cohort's work
 NOISE_ERRORS = 3.0  # a difference of fewer standard errors than this is noise
 CLEAR_ERRORS = 5.0  # a round counts in full once the cohort's work is this many standard errors
+SETTLING_ROUNDS = 3
 TINY = 1e-12
 GAIN_CAP = 2.0
 FLOOR = -2.0  # of one round's relative signal, so that a miner can recover from one terrible round
@@ -134,24 +135,53 @@ def _key(miner: Neuron) -> str:
     return f"{miner.uid}@{miner.registered_at}"
 
 
+def _in_turn(uids: Sequence[int], places: int, number: int) -> set[int]:
+    return {uids[(number * places + place) % len(uids)] for place in range(min(places, len(uids)))}
+
+
 class Standings(Message):
     MAX_BYTES = 1 << 26
     run: Digest
     round: int = 0
+    counted: int = 0  # rounds in all
     miners: dict[str, Standing] = Field(default_factory=dict)
 
     def of(self, miner: Neuron) -> Standing:
         return self.miners.get(_key(miner), Standing())
 
-    def after(self, number: int, miners: Sequence[Neuron], evidence: Mapping[int, Evidence], window: int) -> Self:
-        """The standings once round `number` is counted. `evidence` is by UID."""
+    def after(
+        self,
+        number: int,
+        miners: Sequence[Neuron],
+        evidence: Mapping[int, Evidence],
+        window: int,
+        skipped: Container[int] = (),
+    ) -> Self:
+        """The standings once round `number` is counted. `evidence` is by UID. A skipped miner's stays as it is."""
         missed = Evidence(weight=max((measured.weight for measured in evidence.values()), default=1.0))
-        counted = {
-            _key(miner): Standing(rounds=(*self.of(miner).rounds, evidence.get(miner.uid, missed))[-window:])
-            for miner in miners
-            if miner.uid in evidence or self.of(miner).rounds
-        }
-        return type(self)(run=self.run, round=number, miners=counted)
+        counted = {}
+        for miner in miners:
+            if (rounds := self.of(miner).rounds) or miner.uid in evidence:
+                latest = () if miner.uid in skipped else (evidence.get(miner.uid, missed),)
+                counted[_key(miner)] = Standing(rounds=(rounds + latest)[-window:])
+        return type(self)(run=self.run, round=number, counted=self.counted + 1, miners=counted)
+
+    def places(self, candidates: Sequence[Neuron], cap: int, number: int) -> set[int]:
+        """The UIDs whose updates are screened in round `number`: proven miners first, and the rest in turn.
+
+        A quarter of the places, and at least one, stay open to the unproven, or no newcomer could ever get in.
+        """
+        proven = sorted(miner.uid for miner in candidates if self.of(miner).proven)
+        rest = sorted({miner.uid for miner in candidates}.difference(proven))
+        if cap == 1:  # the one place goes round everyone
+            return _in_turn(proven + rest, 1, number)
+        chosen = _in_turn(proven, cap - min(len(rest), max(1, cap // 4)), number)
+        return chosen | _in_turn(rest, cap - len(chosen), number)
+
+    def settled(self, window: int) -> bool:
+        """Whether there is evidence enough to set weights on. A new validator holds them back until there is."""
+        anyone_proven = any(standing.proven for standing in self.miners.values())
+        return self.counted >= (min(SETTLING_ROUNDS, window) if anyone_proven else window)
 
     def shares(self, miners: Sequence[Neuron]) -> dict[int, float]:
         """Each UID's share of the pay. All are zero when no one has earned any."""

@@ -1,6 +1,7 @@
 """A validator's collection of the updates that were committed for a round."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 
 from template.chain.keys import verify
@@ -8,6 +9,7 @@ from template.consensus import Round
 from template.errors import BadMessage, Setback
 from template.incentive.judge import Submission
 from template.incentive.screen import Refusal, check_manifest
+from template.incentive.standings import Standings
 from template.metagraph import Neuron
 from template.node.follower import Follower
 from template.protocol import Commitment, Kind, Manifest, Peer, Verdict
@@ -33,14 +35,22 @@ class Reveal:
         self._round, self._rows_hash = round_, rows_hash
         self._seconds = (round_.reveal - round_.commit) * self._node.chain.block_time
 
-    async def collect(self, miners: list[Neuron]) -> dict[int, Entry]:
+    async def collect(self, miners: list[Neuron], standings: Standings) -> dict[int, Entry]:
         """Every miner's entry, by UID. Each has the whole reveal phase to itself, whatever the others do."""
-        return {entry.miner.uid: entry for entry in await together(map(self._entry, miners))}
+        committed = []
+        for miner in miners:
+            with suppress(Refusal, BadMessage):
+                self._commitment(miner)
+                committed.append(miner)
+        places = standings.places(committed, self._run.spec.scoring.max_screened, self._round.number)
+        return {entry.miner.uid: entry for entry in await together(self._entry(m, m.uid in places) for m in miners)}
 
-    async def _entry(self, miner: Neuron) -> Entry:
+    async def _entry(self, miner: Neuron, has_place: bool) -> Entry:
         peer = manifest = digest = None
         try:
             commitment = self._commitment(miner)
+            if not has_place:
+                raise Refusal(Verdict.SKIPPED, "the round's places were full, so its standing stays as it is")
             async with asyncio.timeout(self._seconds):
                 peer, digest = await self._bound_peer(miner, commitment.peer_id), commitment.digest
                 manifest = await self._manifest(miner, peer, digest)
@@ -88,5 +98,5 @@ class Reveal:
         )
         sizes = map(layout.update.size, layout.counts)
         await together(self._fetch(peer, digest, size) for digest, size in zip(manifest.parts, sizes, strict=True))
-        claimed = run.dataset.stream(run.spec, self._rows_hash, manifest.signer, number)[: manifest.rows]
-        return Submission(claimed, lambda index: self._node.blobs.get(manifest.parts[index]))
+        stream = run.dataset.stream(run.spec, self._rows_hash, manifest.signer, number)
+        return Submission.of(manifest, stream, self._node.blobs.get)

@@ -14,7 +14,7 @@ from template.incentive.judge import Case, Judge, Judgement
 from template.incentive.standings import Standings
 from template.node.follower import Follower
 from template.node.reveal import Entry, Reveal
-from template.protocol import Receipt, Tally, digest_of
+from template.protocol import Receipt, Tally
 from template.report.journal import SCORES_FILE, append_lines
 from template.storage.blobs import PUBLIC, round_shelf
 
@@ -53,9 +53,9 @@ class Scorer:
         if await node.chain.block() >= round_.reveal or self.standings.round >= round_.number:
             raise Setback("this validator came to the round too late, so no miner's standing changes")
         rows_hash, deadline_hash = [await node.chain.block_hash(b) for b in (round_.rows_block, round_.commit)]
-        entries = await Reveal(self._follower, round_, rows_hash).collect(miners)
+        entries = await Reveal(self._follower, round_, rows_hash).collect(miners, self.standings)
         # No miner can know this seed before it reveals, and anyone can check it afterwards.
-        seed = node.identity.sign(f"waggle/seed/{deadline_hash}".encode()).hex()
+        seed = node.identity.sign(Tally.seeding(deadline_hash)).hex()
         case = Case(round_.number, state, miners, {uid: entry.outcome for uid, entry in entries.items()}, parts, seed)
         judgement = await asyncio.to_thread(self.judge.judge, case, self.standings)
         kept = await asyncio.to_thread(lambda: tuple(node.blobs.put(p, round_shelf(round_.number)) for p in parts))
@@ -69,7 +69,8 @@ class Scorer:
             peer_id=node.swarm.peer_id,
             seed=seed,
             reference=kept,
-            receipts=(),
+            reference_gain=(judgement.reference_gain.value, judgement.reference_gain.error),
+            receipts={},
         )
         return Screening(entries, judgement, tally)
 
@@ -82,7 +83,7 @@ class Scorer:
         served = {key: line for key, line in node.server.receipts.items() if key[0] > number - RECEIPT_ROUNDS}
         node.server.receipts = served | {(number, r.uid): line for r, line in zip(receipts, lines, strict=True)}
         append_lines(node.folder / SCORES_FILE, lines)
-        tally = screening.tally.model_copy(update={"receipts": tuple(map(digest_of, lines))})
+        tally = screening.tally.model_copy(update={"receipts": {receipt.uid: receipt.digest for receipt in receipts}})
         self.tally = node.blobs.put(tally.signed(node.wallet.sign).encode(), PUBLIC)
         write_atomically(self._path, standings.encode())
         self.standings = standings

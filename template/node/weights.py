@@ -18,10 +18,10 @@ class WeightSetter:
         self._node = node
         self._unconfirmed: list[dict[int, float]] = []
 
-    async def update(self, standings: Standings, *, wait: bool = False) -> None:
-        """Set the weights if they are due or, with `wait`, as soon as they are. Raises Setback."""
+    async def update(self, standings: Standings, window: int, *, wait: bool = False) -> None:
+        """Set settled weights if they are due. With `wait`, set any as soon as they are due. Raises Setback."""
         node = self._node
-        if node.settings.disable_set_weights or not standings.round:
+        if node.settings.disable_set_weights or not (standings.counted if wait else standings.settled(window)):
             return
         await node.look()
         due = node.me.weights_set_at + await node.chain.weights_interval()

@@ -5,10 +5,13 @@ import asyncio
 from template.consensus import COMMIT_MARGIN, Round
 from template.errors import Setback
 from template.node.follower import Follower
+from template.protocol import Receipt
 from template.training.job import Job, Strategy, Update
 
 
-async def train_round(follower: Follower, round_: Round, strategy: Strategy, name: str, batch: int) -> Update:
+async def train_round(
+    follower: Follower, round_: Round, strategy: Strategy, name: str, batch: int, receipt: Receipt | None = None
+) -> Update:
     """Run `strategy` on the rows that belong to `name`. Raises Setback if the training phase is over."""
     chain, run, last_block = follower.node.chain, follower.run, round_.commit - COMMIT_MARGIN
     if await chain.block() >= last_block:
@@ -24,5 +27,6 @@ async def train_round(follower: Follower, round_: Round, strategy: Strategy, nam
             hotkey=name,
             batch=batch,
             out_of_time=passed.is_set,
+            receipt=receipt,
         )
         return await asyncio.to_thread(strategy, job)

@@ -22,13 +22,12 @@ def append_lines(path: Path, lines: Iterable[bytes]) -> None:
         file.write(b"".join(line + b"\n" for line in lines))
 
 
-def _whole_lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    """Numbered lines, less blank ones and one that is still being written."""
+def _whole_lines(path: Path, offset: int = 0) -> Iterator[bytes]:
+    """The lines from `offset` on, less one that is still being written."""
     if path.exists():
         with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                if line.strip() and line.endswith(b"\n"):
-                    yield number, line
+            file.seek(offset)
+            yield from (line for line in file if line.endswith(b"\n"))
 
 
 def write_event(folder: Path, event: str, **fields: Any) -> None:
@@ -36,7 +35,7 @@ def write_event(folder: Path, event: str, **fields: Any) -> None:
 
 
 def read_events(folder: Path, event: str) -> list[dict[str, Any]]:
-    events = (json.loads(line) for _, line in _whole_lines(folder / EVENTS_FILE))
+    events = (json.loads(line) for line in _whole_lines(folder / EVENTS_FILE) if line.strip())
     return [fields for fields in events if fields["event"] == event]
 
 
@@ -48,12 +47,25 @@ def node_folder(folder: Path) -> Path:
     return folder / str(next((node["name"] for node in nodes if node["role"] == "validator"), ""))
 
 
+class ScoreLog:
+    """The receipts in a neuron's folder, or those of a devnet's first validator."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = node_folder(folder) / SCORES_FILE
+        self._offset = self._number = 0
+        if not self._path.exists():
+            raise WaggleError(f"{folder} has no {SCORES_FILE}. Name a devnet's or a neuron's folder, after a round.")
+
+    def read_on(self) -> Iterator[Receipt]:
+        """Those that have not been read yet."""
+        for line in _whole_lines(self._path, self._offset):
+            self._offset, self._number = self._offset + len(line), self._number + 1
+            try:
+                if line.strip():
+                    yield Receipt.decode(line)
+            except BadMessage as error:
+                raise WaggleError(f"{self._path}, line {self._number}: {error}. Restore or remove it.") from error
+
+
 def read_receipts(folder: Path) -> Iterator[Receipt]:
-    folder = node_folder(folder)
-    if not (folder / SCORES_FILE).exists():
-        raise WaggleError(f"{folder} has no {SCORES_FILE}. Name a devnet's or a neuron's folder, once a round is over.")
-    for number, line in _whole_lines(folder / SCORES_FILE):
-        try:
-            yield Receipt.decode(line)
-        except BadMessage as error:
-            raise WaggleError(f"{folder / SCORES_FILE}, line {number}: {error}. Restore or remove it.") from error
+    return ScoreLog(folder).read_on()

@@ -1,6 +1,8 @@
-"""Receipts as a table."""
+"""Receipts as a table, and as CSV."""
 
+import csv
 from collections.abc import Iterable
+from typing import TextIO
 
 from rich import box
 from rich.table import Column, Table
@@ -25,3 +27,17 @@ def receipts_table(receipts: Iterable[Receipt]) -> Table:
         figures = (str(r.round), str(r.uid), f"{r.weight:.3f}", f"{r.mean_gain:.2f}", f"{r.mean_work:.2f}")
         table.add_row(*figures, r.verdict, Text(as_text(r.reason)))
     return table
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + as_text(value)
+
+
+def write_csv(receipts: Iterable[Receipt], out: TextIO, *, header: bool) -> None:
+    writer = csv.writer(out)
+    if header:
+        writer.writerow(Receipt.model_fields)
+    writer.writerows(map(_cell, receipt.model_dump(mode="json").values()) for receipt in receipts)

@@ -26,6 +26,7 @@ class Server:
         self._binding, self._peers, self._blobs = binding, peers, blobs
         self._streams: Counter[str] = Counter()
         self._limiter = lru_cache(maxsize=1024)(lambda peer_id: AsyncLimiter(STRANGER_RATE, 1))
+        self.read: Callable[[str], bytes | None] = blobs.find
         self.receipts: dict[tuple[int, int], bytes] = {}  # by round and UID
         self.served: Counter[str] = Counter()  # how often each blob was sent
 
@@ -57,7 +58,7 @@ class Server:
         if self._peers.uid(peer_id) is None and not self._blobs.is_public(digest):
             return Status.STRANGER, b""
         await _until(lambda: digest in self._blobs, request.wait)
-        if (data := await asyncio.to_thread(self._blobs.find, digest)) is None:
+        if (data := await asyncio.to_thread(self.read, digest)) is None:
             return Status.MISSING, b""
         log.debug("Sending %s (%d bytes) to %s", digest[:12], len(data), self._peers.name(peer_id))
         self.served[digest] += 1

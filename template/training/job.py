@@ -6,6 +6,7 @@ from statistics import fmean
 
 from torch import Tensor
 
+from template.protocol import Receipt
 from template.training.dataset import Dataset, RowId
 from template.training.learner import Learner
 
@@ -21,6 +22,7 @@ class Job:
     hotkey: str
     batch: int
     out_of_time: Callable[[], bool] = lambda: False
+    receipt: Receipt | None = None  # the miner's latest
 
     @property
     def stream(self) -> list[RowId]:
@@ -54,11 +56,13 @@ def inner_steps(
     The rate climbs over the first `ramp` steps, which suits optimisers that have just been reset.
     With a `seed`, dropout depends on the step's number alone, so that a resumed run repeats an unbroken one.
     """
-    losses = []
+    losses: list[float] = []
     for number, at in enumerate(range(0, len(ids), batch), first):
         if seed is not None:
             learner.seed(seed * 1_000_003 + number)
-        losses.append(learner.step(dataset.rows(ids[at : at + batch]), number, min(1, (len(losses) + 1) / max(1, ramp))))
+        losses.append(
+            learner.step(dataset.rows(ids[at : at + batch]), number, min(1, (len(losses) + 1) / max(1, ramp)))
+        )
         if stop():
             break
     return losses

@@ -1,15 +1,20 @@
 """Whole subnets, one process for each neuron."""
 
+import csv
 import json
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
-from template.chain.keys import verify
-from template.protocol import Receipt, Seal, Tally, digest_of
+from template.chain.keys import throwaway_wallet, verify
+from template.node.audit import Audit
+from template.protocol import Receipt, Seal, Tally, Verdict, digest_of
+from template.report.journal import read_receipts
 from template.settings import Compute
 from template.training.dataset import Dataset
 from template.workbench.export import export
@@ -81,7 +86,7 @@ def test_each_seal_names_its_parent_and_the_receipts_before_it(devnet):
     assert [seal.parent for seal in seals] == [None] + [seal.digest for seal in seals[:-1]]
     receipts = (folder / "validator-1/scores.jsonl").read_bytes().splitlines()[-10:-5]
     tally = Tally.decode(blobs[seals[-1].tally]).verified(verify, nodes[0]["hotkey"])
-    assert list(tally.receipts) == [digest_of(receipt) for receipt in receipts]
+    assert list(tally.receipts.values()) == [digest_of(receipt) for receipt in receipts]
 
 
 def test_scores_are_shown_and_filtered(devnet):
@@ -90,6 +95,61 @@ def test_scores_are_shown_and_filtered(devnet):
     assert table.count("harmful") >= 1 and max(map(len, table.splitlines())) <= 80
     chosen = json.loads(waggle("scores", folder, "--uid", nodes[2]["uid"], "--round", 2, "--json").stdout)
     assert [(receipt["uid"], receipt["round"]) for receipt in chosen] == [(nodes[2]["uid"], 2)]
+
+
+def test_scores_as_csv_and_explained(devnet):
+    folder, nodes, _ = devnet
+    rows = list(csv.DictReader(succeeded(waggle("scores", folder, "--all", "--csv")).splitlines()))
+    assert [float(row["weight"]) for row in rows] == [r["weight"] for r in lines(folder / "validator-1/scores.jsonl")]
+    paid, unpaid = (" ".join(waggle("explain", folder, "--uid", nodes[n]["uid"]).stdout.split()) for n in (2, -1))
+    assert "gain × work²" in paid and "paid nothing" in unpaid and "base weights minus" in unpaid
+
+
+def test_an_audit_repeats_every_round(devnet):
+    report = json.loads(succeeded(waggle("audit", devnet[0], "--json")))
+    assert report == {"rounds": (every := list(range(1, ROUNDS + 1))), "measured": every, "faults": []}
+
+
+@pytest.mark.parametrize(
+    ("change", "resigned", "words"),
+    [
+        ({"reason": "edited"}, False, "not the one that the validator signed"),
+        (None, False, "missing from the log"),
+        ({"weight": 0.99}, True, "the signals give"),
+        ({"work": 0.0}, True, "measures differently"),
+        ({"verdict": Verdict.HELD}, True, "roster disagree"),
+    ],
+)
+def test_an_audit_names_an_altered_receipt_even_if_the_validator_signs_it_anew(devnet, change, resigned, words):
+    folder = shutil.copytree(devnet[0] / "validator-1", Path("copy"))
+    wallet, receipts = throwaway_wallet("validator-1", devnet[0] / "wallets"), list(read_receipts(folder))
+    target = next(r for r in receipts if r.round == ROUNDS and r.verdict == "merged")
+    forged = target.model_copy(update=change)
+    if resigned:
+        forged = forged.signed(wallet.sign)
+        path = next(p for p in folder.glob("blobs/public/*") if target.digest.encode() in p.read_bytes())
+        tally = Tally.decode(path.read_bytes())
+        tally = tally.model_copy(update={"receipts": tally.receipts | {target.uid: forged.digest}}).signed(wallet.sign)
+        path.rename(path.with_name(tally.digest)).write_bytes(tally.encode())
+    kept = [forged if r is target else r for r in receipts if change or r is not target]
+    (folder / "scores.jsonl").write_bytes(b"".join(receipt.encode() + b"\n" for receipt in kept))
+    for shelf in sorted(folder.glob("blobs/round-*"))[:-2]:  # as retention would
+        shutil.rmtree(shelf)
+    audit = Audit(folder, None, Compute.parse([]))
+    faults = [fault for number in audit.rounds for fault in audit.check_round(number)]
+    assert any((fault.round, fault.uid) == (ROUNDS, target.uid) and words in fault.what for fault in faults)
+    assert {fault.round for fault in faults} == {ROUNDS}
+
+
+def test_cheats_against_the_protocol_harm_only_themselves(tmp_path, spec_file, data_folder):
+    cheats = [f"--cheat={name}" for name in ("bad-reducer", "impostor", "withhold", "turncoat")]
+    flags = ["--run", spec_file, "--data", data_folder, "--miners", 1, "--rounds", 9, "--block-time", 2]
+    succeeded(waggle("devnet", "--dir", "net", *flags, *cheats))
+    summary = json.loads((tmp_path / "net/summary.json").read_text())
+    assert summary["split_rounds"] == [] and summary["repairs"] > 0
+    assert summary["weights"]["2"] > 0 and [summary["weights"][uid] for uid in "456"] == [0, 0, 0]
+    verdicts = {uid: [r.verdict for r in read_receipts(tmp_path / "net") if r.uid == uid] for uid in (4, 5, 6)}
+    assert "unbound" in verdicts[4] and "withheld" in verdicts[5] and verdicts[6][-1] != "merged"
 
 
 def test_it_outlives_a_miner_and_ctrl_c_stops_every_process(tmp_path, spec_file, data_folder):
@@ -102,6 +162,10 @@ def test_it_outlives_a_miner_and_ctrl_c_stops_every_process(tmp_path, spec_file,
             validator, survivor, victim = json.loads((folder / "nodes.json").read_text())
             wait_until(lambda: rounds(folder, victim))
             started = psutil.Process(devnet.pid).children(recursive=True)
+            endpoint = validator["argv"][validator["argv"].index("--subtensor.chain_endpoint") + 1]
+            asked = waggle("scores", "--netuid", 1, "--subtensor.chain_endpoint", endpoint, "--json")
+            live = json.loads(succeeded(asked))
+            assert len(live) == 2 and all(r in lines(folder / "validator-1/scores.jsonl") for r in live)
             psutil.Process(victim["pid"]).kill()
             wait_until(lambda: rounds(folder, validator)[-1]["roster"] == [survivor["uid"]])
         finally:

@@ -5,7 +5,7 @@ import torch
 
 from template.averaging.parts import Layout
 from template.averaging.state import State
-from template.devnet.cheats import noise, poison
+from template.devnet.strategies import STRATEGIES, noise, other_rows, poison, scaled
 from template.errors import Setback
 from template.incentive.judge import Case, Judge, Submission
 from template.incentive.screen import Refusal
@@ -14,14 +14,6 @@ from template.metagraph import Neuron
 from template.protocol import Verdict
 from template.training.job import Job, train
 from tests.kit import DIGEST, make_learner
-
-
-def scaled(factor):
-    return lambda job: replace(update := train(job), delta=update.delta * factor)
-
-
-def other_rows(job):
-    return train(replace(job, hotkey="someone else"))
 
 
 @pytest.fixture(scope="module")
@@ -102,3 +94,17 @@ def test_with_no_reference_no_one_is_judged(learner, dataset, warm):
     case = Case(1, warm, [], {}, warm.layout.encode_update(torch.zeros_like(warm.weights)), "seed")
     with pytest.raises(Setback, match="zero"):
         Judge(learner, dataset).judge(case, Standings(run=DIGEST))
+
+
+def test_copies_and_shortcuts_earn_nothing_or_less_than_their_compute(play):
+    made = {}
+
+    def honest(job):
+        if job.round not in made:
+            made[job.round] = train(job)
+        return made[job.round]
+
+    names = ["copy", "overclaim", "bigram", "replay", "gradient", "copy-plus", "half-steps"]
+    _, shares = play([honest, train, *(STRATEGIES[name](honest) for name in names)], rounds=6)
+    *free, plus, half = (shares[2 + place] / ((shares[0] + shares[1]) / 2) for place in range(len(names)))
+    assert free == [0] * 5 and plus < 1.1 / 12 and half < 1

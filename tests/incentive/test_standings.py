@@ -57,3 +57,19 @@ def test_late_in_a_run_gain_fades_and_only_the_clearly_worse_are_refused():
     assert yardstick.relative(Signals(Estimate(-0.002, 0.001), Estimate(2, 0.2))) == GOOD
     worse = yardstick.relative(Signals(Estimate(-0.02, 0.001), Estimate(2, 0.2)))
     assert worse.gain < 0 and worse.work == 0
+
+
+def test_over_the_cap_proven_miners_come_first_and_the_rest_take_turns():
+    crowd = [Neuron(uid, str(uid)) for uid in range(10)]
+    standings = Standings(run=DIGEST).after(1, crowd, dict.fromkeys(range(3), GOOD), 12)
+    places = [standings.places(crowd, 5, number) for number in range(4)]
+    assert all(len(chosen) == 5 and chosen > {0, 1, 2} for chosen in places) and len(set().union(*places)) == 10
+    assert all(standings.places(crowd, 2, number) - {0, 1, 2} for number in range(4))
+    assert len(set().union(*(standings.places(crowd, 1, number) for number in range(10)))) == 10
+    assert len(standings.places(crowd, 256, 7)) == 10
+    assert standings.after(2, crowd, {}, 12, skipped={0}).of(crowd[0]) == standings.of(crowd[0])
+
+
+def test_a_new_validator_waits_for_evidence():
+    assert [after(*[{1: GOOD}] * rounds).settled(12) for rounds in (0, 2, 3)] == [False, False, True]
+    assert [after(*[{}] * rounds).settled(12) for rounds in (11, 12)] == [False, True]
