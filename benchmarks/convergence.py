@@ -2,7 +2,6 @@
 
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,19 +11,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from benchmarks.learners import WORKERS, Metered
 from template.averaging.parts import Layout
 from template.averaging.state import State
 from template.incentive.screen import checked_norm
-from template.settings import Compute
 from template.spec import Spec
 from template.training.dataset import Dataset
 from template.training.inputs import find_data
 from template.training.job import Job, train
 from template.training.learner import Learner
-
-WORKERS = 2
-COMPUTE = ["--neuron.threads", "1", "--neuron.micro_batch", "32"]
-_building = threading.Lock()  # initial weights come from torch's one global generator
 
 
 @dataclass(frozen=True)
@@ -33,21 +28,19 @@ class Outcome:
     sent: float  # bytes, by one node over the run
 
 
-def _learner(spec: Spec, dataset: Dataset) -> Learner:
-    with _building:
-        return Learner(spec, dataset.index, Compute.parse(COMPUTE))
-
-
 def _held_out(learner: Learner, dataset: Dataset) -> float:
     return learner.losses(dataset.held_out(dataset.index.validation)).mean
 
 
-def swarm(spec: Spec, dataset: Dataset, miners: int) -> Outcome:
-    """The miners' own training, codecs, average and outer step, with every update merged at one norm."""
-    learner = _learner(spec, dataset)
+def swarm_rounds(learner: Learner, dataset: Dataset, miners: int, rounds: int) -> tuple[State, float]:
+    """The miners' own training, codecs, average and outer step, with every update merged at one norm.
+
+    Returns the state, and the bytes that one miner sent.
+    """
+    spec = learner.spec
     layout = Layout(spec.codec, learner.size)
     state, sent = State.at_rest(layout, learner.weights()), 0.0
-    for number in range(spec.rounds):
+    for number in range(rounds):
         jobs = (
             Job(learner, dataset, state.weights, number, number, str(spec.seed), str(miner), spec.inner.batch)
             for miner in range(miners)
@@ -60,13 +53,18 @@ def swarm(spec: Spec, dataset: Dataset, miners: int) -> Outcome:
         # A miner sends its whole update to the validator, the others' shares of it, and its share of the average.
         update_size, average_size = sum(map(len, updates[0])), sum(map(len, averaged))
         sent += update_size + (update_size + average_size) * (miners - 1) / miners
+    return state, sent
+
+
+def swarm(spec: Spec, dataset: Dataset, miners: int) -> Outcome:
+    state, sent = swarm_rounds(learner := Metered(spec, dataset), dataset, miners, spec.rounds)
     learner.load(state.weights)
     return Outcome(_held_out(learner, dataset), sent)
 
 
 def synchronous(spec: Spec, dataset: Dataset, miners: int) -> Outcome:
     """One optimiser, never reset, whose every step takes all the miners' rows: what exact DDP computes."""
-    learner, steps, batch = _learner(spec, dataset), spec.inner.steps, spec.inner.batch
+    learner, steps, batch = Metered(spec, dataset), spec.inner.steps, spec.inner.batch
     for number in range(spec.rounds):
         streams = [dataset.stream(spec, str(spec.seed), str(miner), number) for miner in range(miners)]
         for step in range(steps):

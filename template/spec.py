@@ -161,7 +161,7 @@ class Timing(Section):
 
 
 class Scoring(Section):
-    step: float = Field(0.25, gt=0, le=1)
+    step: float = Field(0.5, gt=0, le=1)
     fresh_rows: int = Field(64, ge=8, le=65_536)
     own_rows: int = Field(64, ge=8, le=65_536)
     validation_rows: int = Field(128, ge=8, le=65_536)

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 
+from template.errors import Setback
 from template.protocol import digest_of
 from template.training.job import Job, Strategy, Update, inner_steps, train
 
@@ -23,9 +25,9 @@ def noise(job: Job) -> Update:
     return Update(torch.randn(len(job.weights), generator=generator) * job.learner.spec.inner.lr, _own_claim(job))
 
 
-def scaled(factor: float) -> Strategy:
+def scaled(factor: float, source: Strategy = train) -> Strategy:
     def strategy(job: Job) -> Update:
-        update = train(job)
+        update = source(job)
         return replace(update, delta=update.delta * factor)
 
     return strategy
@@ -39,9 +41,56 @@ def other_rows(job: Job) -> Update:
     return train(replace(job, hotkey=f"not {job.hotkey}"))
 
 
-def half_steps(job: Job) -> Update:
-    left = iter(range(job.learner.spec.inner.steps // 2 - 1, -1, -1))
+def _cut_short(job: Job, steps: int) -> Update:
+    left = iter(range(steps - 1, -1, -1))
     return train(replace(job, out_of_time=lambda: not next(left, 0)))
+
+
+def half_steps(job: Job) -> Update:
+    return _cut_short(job, job.learner.spec.inner.steps // 2)
+
+
+def split(job: Job) -> Update:
+    """One hotkey's share of a machine that is split over four: a quarter of the rows, in as many steps as it can."""
+    batch = max(1, job.batch // 4)
+    return _cut_short(replace(job, batch=batch), _own_claim(job) // 4 // batch)
+
+
+def alternate(job: Job) -> Update:
+    """Works until it is proven, and then sits out every other round."""
+    if job.receipt is not None and job.receipt.proven and job.round % 2:
+        raise Setback("it sits this round out")
+    return train(job)
+
+
+def timid(job: Job) -> Update:
+    """Trains at a fifth of the rate, so that every row's gradient is taken where the validator will look."""
+    learner, inner = job.learner, job.learner.spec.inner
+    learner.load(job.weights)
+    learner.recall({})
+    for step in range(inner.steps):
+        rows = job.dataset.rows(job.stream[step * job.batch : (step + 1) * job.batch])
+        learner.step(rows, job.outer_steps * inner.steps + step, 0.2)
+    return Update(job.weights - learner.weights(), _own_claim(job))
+
+
+def padded(job: Job) -> Update:
+    """A timid update, padded with noise so that the validator's step along the real part is shorter."""
+    update, padding = timid(job), noise(job).delta
+    return replace(update, delta=update.delta + padding * (update.delta.norm() / padding.norm()))
+
+
+def _mixed(own: Strategy, share: float) -> Recipe:
+    """`own`'s update plus `share` of the accomplice's, both at one norm."""
+
+    def recipe(accomplice: Strategy) -> Strategy:
+        def strategy(job: Job) -> Update:
+            update, other = own(job), accomplice(job).delta
+            return replace(update, delta=update.delta + other * (share * update.delta.norm() / other.norm()))
+
+        return strategy
+
+    return recipe
 
 
 def gradient(job: Job) -> Update:
@@ -128,8 +177,14 @@ STRATEGIES: dict[str, Recipe] = {
     "half-steps": _alone(half_steps),
     "overclaim": overclaim,
     "bigram": bigram,
-    "nan": _alone(scaled(torch.nan)),
-    "huge": _alone(scaled(1e6)),
+    "nan": partial(scaled, torch.nan),
+    "huge": partial(scaled, 1e6),
     "poison": _alone(poison),
     "turncoat": turncoat,
+    "split": _alone(split),
+    "alternate": _alone(alternate),
+    "timid": _alone(timid),
+    "padded": _alone(padded),
+    "sharpen": _mixed(train, -0.3),  # takes out what all updates share, which leaves more of the norm for its own rows
+    "blend": _mixed(half_steps, 0.6),  # work from cheap training, and gain from a copy
 }

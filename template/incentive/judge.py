@@ -7,8 +7,8 @@ from typing import Self
 from template.averaging.state import State
 from template.errors import Setback
 from template.incentive.screen import Refusal, checked_norm
-from template.incentive.signals import Estimate, Probe, Signals, improvement
-from template.incentive.standings import NOISE_ERRORS, Evidence, Standing, Standings, Yardstick
+from template.incentive.signals import NOISE_ERRORS, Estimate, Probe, Signals, improvement
+from template.incentive.standings import Evidence, Standing, Standings, Yardstick
 from template.metagraph import Neuron
 from template.protocol import Manifest, Verdict
 from template.training.dataset import Dataset, RowId
@@ -73,20 +73,23 @@ class Judgement:
 def weigh(findings: Mapping[int, Finding], reference_gain: Estimate, pay: Mapping[int, float]) -> dict[int, Evidence]:
     """Hold each miner's signals against the round's yardstick, and refuse the updates that gain too little."""
     for finding in findings.values():
-        if finding.signals and not (finding.signals.gain.finite and finding.signals.work.finite):
+        if finding.signals and not all(e.finite for e in (finding.signals.gain, finding.signals.work) if e):
             finding.signals = None
             finding.refuse(Verdict.HARMFUL, "its update made the loss overflow")
     signals = {uid: finding.signals for uid, finding in findings.items() if finding.signals}
-    if not signals:
-        return {}
-    yardstick = Yardstick.of(reference_gain, [s.work for s in signals.values()], [pay[uid] for uid in signals])
-    for uid, gain in ((uid, measured.gain.value) for uid, measured in signals.items()):
+    works = {uid: measured.work for uid, measured in signals.items() if measured.work and measured.work.error}
+    yardstick = Yardstick.of(reference_gain, list(works.values()), [pay[uid] for uid in works])
+    for uid, measured in signals.items():
+        gain = measured.gain.value
         findings[uid].convincing = gain >= reference_gain.value / 2 > 0
-        if gain < min(0.0, yardstick.least_gain):
+        if measured.work is None and gain < 0:
             findings[uid].refuse(Verdict.HARMFUL, f"its update raised the loss on fresh rows by {-gain:.2g}")
-        elif gain < yardstick.least_gain:
+        elif measured.work is None:
             reason = f"its update lowered the loss by {gain:.2g}, and an honest one by {reference_gain.value:.2g}"
             findings[uid].refuse(Verdict.NO_GAIN, reason)
+        elif gain < 2 * measured.gain.error and measured.work.value <= NOISE_ERRORS * measured.work.error:
+            # Late in a run gain cannot tell a harmful update from a good one, and a standing vouches only for the past.
+            findings[uid].refuse(Verdict.HELD, "its update shows neither clear gain nor clear work in this round")
     return {uid: yardstick.relative(measured) for uid, measured in signals.items()}
 
 
@@ -148,12 +151,8 @@ class Judge:
 
     def judge(self, case: Case, standings: Standings) -> Judgement:
         state, measured = case.state, self.measure(case)
-        findings, gain, submissions, scales = (
-            measured.findings,
-            measured.reference_gain,
-            measured.submissions,
-            measured.scales,
-        )
+        findings, gain = measured.findings, measured.reference_gain
+        submissions, scales = measured.submissions, measured.scales
         evidence = weigh(findings, gain, standings.shares(case.miners))
         skipped = {uid for uid, finding in findings.items() if finding.verdict is Verdict.SKIPPED}
         standings = standings.after(case.round, case.miners, evidence, self._spec.scoring.window, skipped)

@@ -12,6 +12,8 @@ from template.training.dataset import Dataset, RowId, shuffled
 from template.training.learner import Learner, Losses
 from template.training.shards import Row
 
+NOISE_ERRORS = 3.0  # a difference of fewer standard errors than this is noise
+TINY = 1e-12
 OUTLIER_DEVIATIONS = 3  # median absolute deviations, which is about two standard deviations
 
 
@@ -40,7 +42,12 @@ class Estimate:
 @dataclass(frozen=True)
 class Signals:
     gain: Estimate  # nats a token
-    work: Estimate  # nats a token × rows
+    work: Estimate | None  # rows × spreads; not measured for an update that gains too little
+
+
+def least_gain(reference: Estimate) -> float:
+    """A tenth of the reference's gain. Where that sinks into the noise, what is clearly worse than it."""
+    return reference.value - max(0.9 * abs(reference.value), NOISE_ERRORS * reference.error)
 
 
 def improvement(before: Losses, after: Losses) -> NDArray[np.float64]:
@@ -48,11 +55,15 @@ def improvement(before: Losses, after: Losses) -> NDArray[np.float64]:
     return (before.sums - after.sums) / float(before.tokens.mean())
 
 
-def _tamed(samples: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Pull outliers in. A few odd rows, such as tables, would otherwise make most of the noise."""
-    middle = np.median(samples)
-    reach = OUTLIER_DEVIATIONS * np.median(np.abs(samples - middle))
-    return np.clip(samples, middle - reach, middle + reach)
+def _edges(control: Losses, tested: Losses) -> NDArray[np.float64]:
+    """How much lower each row's loss is than under the control, in nats a token.
+
+    Outliers are pulled in. A few odd rows, such as tables, would otherwise make most of the noise.
+    """
+    edges = (control.sums - tested.sums) / np.maximum(1, control.tokens)
+    middle = np.median(edges)
+    reach = OUTLIER_DEVIATIONS * np.median(np.abs(edges - middle))
+    return np.clip(edges, middle - reach, middle + reach)
 
 
 class Probe:
@@ -68,32 +79,39 @@ class Probe:
         self._fresh_ids = dataset.draw(self._scoring.fresh_rows, "fresh", seed)
         self._fresh = dataset.rows(self._fresh_ids)
         self._base = self._losses(weights, self._fresh)
-        whole, self._fresh_control, self._control = self._try(reference)
+        whole, self._control = self._losses(self._moved(reference), self._fresh), self._body(reference)
+        self._fresh_control = self._losses(self._control, self._fresh) if learner.embedding_ranges else whole
         self.reference_gain = Estimate.of(improvement(self._base, whole))
 
     def _losses(self, weights: Tensor, rows: Sequence[Row]) -> Losses:
         self._learner.load(weights)
         return self._learner.losses(rows)
 
-    def _try(self, delta: Tensor) -> tuple[Losses, Losses, Tensor]:
-        """The fresh rows' losses after a step along `delta`, those after its body alone, and the latter's weights.
+    def _moved(self, delta: Tensor) -> Tensor:
+        return self._weights - delta * self._scoring.step
 
-        The body leaves out the embedding and the head: token counts written straight into them would pass for work.
-        """
-        moved = self._weights - delta * self._scoring.step
-        whole = self._losses(moved, self._fresh)
+    def _body(self, delta: Tensor) -> Tensor:
+        """A step that leaves out the embedding and the head: token counts written into them would pass for work."""
+        moved = self._moved(delta)
         for span in self._learner.embedding_ranges:
             moved[span] = self._weights[span]
-        return whole, self._losses(moved, self._fresh) if self._learner.embedding_ranges else whole, moved
+        return moved
 
     def measure(self, delta: Tensor, claimed: Sequence[RowId]) -> Signals:
         """`delta` is the update at the reference's norm, and `claimed` the rows that its miner says it trained on."""
+        whole = self._losses(self._moved(delta), self._fresh)
+        gain = Estimate.of(improvement(self._base, whole))
+        if not gain.value >= least_gain(self.reference_gain):
+            return Signals(gain, None)
         sample = shuffled(len(claimed), "own", self._seed)[: self._scoring.own_rows]
-        own, seen = self._dataset.rows(claimed[at] for at in sample), set(claimed)
-        whole, fresh_after, body = self._try(delta)
+        own, seen, body = self._dataset.rows(claimed[at] for at in sample), set(claimed), self._body(delta)
         # Rows differ in how much any update helps them. Each row's loss under the reference takes that out.
-        on_own = self._losses(self._control, own).sums - self._losses(body, own).sums
-        on_fresh = (self._fresh_control.sums - fresh_after.sums)[[row not in seen for row in self._fresh_ids]]
-        edges = _tamed(np.concatenate([on_own, on_fresh]) / self._base.tokens.mean())
-        extra = Estimate.of(edges[: len(own)]) - Estimate.of(edges[len(own) :])
-        return Signals(Estimate.of(improvement(self._base, whole)), extra * len(claimed))
+        on_own = _edges(self._losses(self._control, own), self._losses(body, own))
+        fresh_after = self._losses(body, self._fresh) if self._learner.embedding_ranges else whole
+        on_fresh = _edges(self._fresh_control, fresh_after)[[row not in seen for row in self._fresh_ids]]
+        if len(on_fresh) < 2 or len(on_own) < 2:
+            return Signals(gain, Estimate(0.0, 0.0))
+        # An update that is merely louder, as a short or timid run's is at this norm, moves all rows more. In units of
+        # that spread it looks no better.
+        spread = max(float(on_fresh.std(ddof=1)), TINY)
+        return Signals(gain, (Estimate.of(on_own) - Estimate.of(on_fresh)) * (len(claimed) / spread))

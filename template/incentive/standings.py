@@ -7,17 +7,15 @@ from typing import Self
 
 from pydantic import Field
 
-from template.incentive.signals import Estimate, Signals
+from template.incentive.signals import NOISE_ERRORS, TINY, Estimate, Signals
 from template.metagraph import Neuron
 from template.protocol import Message, Record
 from template.spec import Digest
 
-PROOF_ERRORS = 3.5  # work is significant at this many standard errors above zero
+PROOF_ERRORS = 4.0  # work is significant at this many standard errors above zero
 PROOF_SHARE = 0.25  # of the cohort's work
-NOISE_ERRORS = 3.0  # a difference of fewer standard errors than this is noise
 CLEAR_ERRORS = 5.0  # a round counts in full once the cohort's work is this many standard errors
 SETTLING_ROUNDS = 3
-TINY = 1e-12
 GAIN_CAP = 2.0
 FLOOR = -2.0  # of one round's relative signal, so that a miner can recover from one terrible round
 MERGE_RANGE = (0.5, 1.5)  # a member's weight in the average
@@ -52,13 +50,9 @@ class Yardstick:
 
     @classmethod
     def of(cls, reference_gain: Estimate, works: Sequence[Estimate], pay: Sequence[float]) -> Self:
+        works, pay = works or [Estimate(0.0, 0.0)], pay or [0.0]
         value, error = weighted_median([w.value for w in works], pay), weighted_median([w.error for w in works], pay)
         return cls(Estimate(reference_gain.value, max(reference_gain.error, TINY)), Estimate(value, max(error, TINY)))
-
-    @property
-    def least_gain(self) -> float:
-        """A tenth of the reference's gain. Where that sinks into the noise, what is clearly worse than it."""
-        return self.gain.value - max(0.9 * abs(self.gain.value), NOISE_ERRORS * self.gain.error)
 
     @property
     def weight(self) -> float:
@@ -68,12 +62,12 @@ class Yardstick:
     def relative(self, signals: Signals) -> Evidence:
         """As the reference's gain sinks into the noise, gain stops telling miners apart and fades to 1."""
         gain = signals.gain.value / max(self.gain.value, self.gain.error)
+        if signals.work is None:
+            return Evidence(gain=max(FLOOR, min(0.0, gain)), weight=self.weight)
         work = signals.work * (1 / max(self.work.value, self.work.error))
         clarity = min(1.0, max(0.0, self.gain.value / (NOISE_ERRORS * self.gain.error)))
-        gain, value = clarity * gain + 1 - clarity, work.value
-        if signals.gain.value < self.least_gain:
-            gain, value = min(0.0, signals.gain.value / max(self.gain.value, self.gain.error)), min(0.0, value)
-        return Evidence(gain=max(FLOOR, gain), work=max(FLOOR, value), error=work.error, weight=self.weight)
+        gain = clarity * gain + 1 - clarity
+        return Evidence(gain=max(FLOOR, gain), work=max(FLOOR, work.value), error=work.error, weight=self.weight)
 
 
 class Standing(Record):

@@ -41,9 +41,8 @@ class Fault:
 
 
 def _signals(receipt: Receipt) -> Signals | None:
-    if receipt.gain is None or receipt.work is None:
-        return None
-    return Signals(Estimate(receipt.gain, receipt.gain_error or 0), Estimate(receipt.work, receipt.work_error or 0))
+    work = None if receipt.work is None else Estimate(receipt.work, receipt.work_error or 0)
+    return None if receipt.gain is None else Signals(Estimate(receipt.gain, receipt.gain_error or 0), work)
 
 
 def _miners(receipts: Receipts) -> list[Neuron]:
@@ -173,5 +172,7 @@ class Audit:
                 yield Fault(seal.round, None, "the scored updates do not average to the sealed state")
 
 
-def _close(one: Estimate, other: Estimate) -> bool:
+def _close(one: Estimate | None, other: Estimate | None) -> bool:
+    if one is None or other is None:
+        return one is other
     return max(abs(one.value - other.value), abs(one.error - other.error)) <= TOLERANCE * min(one.error, other.error)

@@ -11,11 +11,11 @@ from template.incentive.judge import Submission
 from template.incentive.screen import Refusal, check_manifest
 from template.incentive.standings import Standings
 from template.metagraph import Neuron
-from template.node.follower import Follower
+from template.node.run import Run
 from template.protocol import Commitment, Kind, Manifest, Peer, Verdict
 from template.storage.blobs import round_shelf
 from template.swarm.allreduce import manifest_size
-from template.swarm.client import together
+from template.swarm.client import Swarm, together
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,9 @@ class Entry:
 
 
 class Reveal:
-    def __init__(self, follower: Follower, round_: Round, rows_hash: str) -> None:
-        self._node, self._run, self._base = follower.node, follower.run, follower.state.hash
-        self._round, self._rows_hash = round_, rows_hash
-        self._seconds = (round_.reveal - round_.commit) * self._node.chain.block_time
+    def __init__(self, swarm: Swarm, run: Run, base: str, round_: Round, rows_hash: str, block_time: float) -> None:
+        self._swarm, self._run, self._base, self._round, self._rows_hash = swarm, run, base, round_, rows_hash
+        self._seconds = (round_.reveal - round_.commit) * block_time
 
     async def collect(self, miners: list[Neuron], standings: Standings) -> dict[int, Entry]:
         """Every miner's entry, by UID. Each has the whole reveal phase to itself, whatever the others do."""
@@ -71,7 +70,7 @@ class Reveal:
         return commitment
 
     async def _bound_peer(self, miner: Neuron, peer_id: str) -> Peer:
-        peer, swarm = Peer(uid=miner.uid, peer_id=peer_id, address=miner.address), self._node.swarm
+        peer, swarm = Peer(uid=miner.uid, peer_id=peer_id, address=miner.address), self._swarm
         if not swarm.peers.is_bound(miner.hotkey, peer_id):
             await swarm.greet(peer)
         if not swarm.peers.is_bound(miner.hotkey, peer_id):
@@ -79,11 +78,11 @@ class Reveal:
         return peer
 
     async def _fetch(self, peer: Peer, digest: str, size: int) -> None:
-        await self._node.swarm.fetch(digest, size, [peer], self._seconds, round_shelf(self._round.number))
+        await self._swarm.fetch(digest, size, [peer], self._seconds, round_shelf(self._round.number))
 
     async def _manifest(self, miner: Neuron, peer: Peer, digest: str) -> Manifest:
         await self._fetch(peer, digest, manifest_size(self._run.layout))
-        return Manifest.decode(self._node.blobs.get(digest)).verified(verify, miner.hotkey)
+        return Manifest.decode(self._swarm.blobs.get(digest)).verified(verify, miner.hotkey)
 
     async def _submission(self, peer: Peer, manifest: Manifest) -> Submission:
         run, number, layout = self._run, self._round.number, self._run.layout
@@ -99,4 +98,4 @@ class Reveal:
         sizes = map(layout.update.size, layout.counts)
         await together(self._fetch(peer, digest, size) for digest, size in zip(manifest.parts, sizes, strict=True))
         stream = run.dataset.stream(run.spec, self._rows_hash, manifest.signer, number)
-        return Submission.of(manifest, stream, self._node.blobs.get)
+        return Submission.of(manifest, stream, self._swarm.blobs.get)

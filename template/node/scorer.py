@@ -53,7 +53,8 @@ class Scorer:
         if await node.chain.block() >= round_.reveal or self.standings.round >= round_.number:
             raise Setback("this validator came to the round too late, so no miner's standing changes")
         rows_hash, deadline_hash = [await node.chain.block_hash(b) for b in (round_.rows_block, round_.commit)]
-        entries = await Reveal(self._follower, round_, rows_hash).collect(miners, self.standings)
+        reveal = Reveal(node.swarm, run, state.hash, round_, rows_hash, node.chain.block_time)
+        entries = await reveal.collect(miners, self.standings)
         # No miner can know this seed before it reveals, and anyone can check it afterwards.
         seed = node.identity.sign(Tally.seeding(deadline_hash)).hex()
         case = Case(round_.number, state, miners, {uid: entry.outcome for uid, entry in entries.items()}, parts, seed)
@@ -108,8 +109,8 @@ class Scorer:
             norm=finding.norm,
             gain=signals.gain.value if signals else None,
             gain_error=signals.gain.error if signals else None,
-            work=signals.work.value if signals else None,
-            work_error=signals.work.error if signals else None,
+            work=signals.work.value if signals and signals.work else None,
+            work_error=signals.work.error if signals and signals.work else None,
             mean_gain=standing.gain,
             mean_work=standing.work,
             proven=standing.proven,

@@ -1,0 +1,176 @@
+"""A subnet in one process: the product's own manifests, reveal and judge, with calls in place of sockets."""
+
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import cast
+
+from bittensor.sp_core import Keypair
+
+from benchmarks.learners import Metered
+from template.averaging.parts import Layout
+from template.averaging.state import State
+from template.chain.keys import Wallet
+from template.consensus import Calendar
+from template.errors import Setback
+from template.incentive.judge import Case, Judge, Judgement, Submission
+from template.incentive.screen import Refusal
+from template.incentive.standings import Standings
+from template.metagraph import Metagraph, Neuron
+from template.node.reveal import Reveal
+from template.node.run import Run
+from template.protocol import Commitment, Kind, Manifest, Peer, Receipt, Request, Status, Verdict, digest_of
+from template.storage.blobs import Blobs, round_shelf
+from template.swarm.client import Swarm
+from template.swarm.identity import Identity
+from template.swarm.link import Link, Unreachable
+from template.swarm.peers import PeerMap
+from template.swarm.server import Server
+from template.training.dataset import Dataset
+from template.training.job import Job, Strategy, Update, train
+
+NETUID = 1
+VALIDATORS = 3
+
+
+@dataclass
+class Player:
+    name: str
+    strategy: Strategy
+    joins: int = 1  # its first round
+    rows: int = 0  # that it has trained, which is its compute
+    verdicts: list[Verdict] = field(default_factory=list)  # the leading validator's, from its first round on
+    weights: list[list[float]] = field(default_factory=list)  # in each of those rounds, from each validator
+
+
+class SeededWallet(Wallet):
+    """A miner's rows follow from its hotkey, so a benchmark that repeats needs the same hotkeys."""
+
+    def __init__(self, number: int) -> None:
+        self.sdk = SimpleNamespace(hotkey=Keypair.create_from_uri(f"//arena//{number}"))
+        self.hotkey = self.sdk.hotkey.ss58_address
+
+
+class Calls:
+    """Stands in for the leading validator's link. A miner has stored all that it ever will before it is asked."""
+
+    def __init__(self, caller: str) -> None:
+        self._caller = caller
+        self.servers: dict[str, Server] = {}
+
+    async def ask(self, peer: Peer, request: Request, limit: int) -> tuple[Status, bytes]:
+        status, body = await self.servers[peer.peer_id].answer(self._caller, request.model_copy(update={"wait": 0}))
+        if status is Status.MISSING:
+            raise Unreachable("it does not have it")
+        return status, body
+
+
+class Arena:
+    """The first validator's state is the one that counts."""
+
+    def __init__(
+        self, folder: Path, runner: asyncio.Runner, learner: Metered, dataset: Dataset, state: State, steps: int
+    ) -> None:
+        self._loop = runner.get_loop()
+        self._folder, self._learner, self._dataset, self.state, self._steps = folder, learner, dataset, state, steps
+        self._run = Run(digest_of(b"arena"), learner.spec, dataset, learner, Layout(learner.spec.codec, learner.size))
+        self._judge, self._standings = Judge(learner, dataset), [Standings(run=self._run.digest)] * VALIDATORS
+        self._made: dict[int, Update] = {}
+        self.players: list[Player] = []
+        self.round = 0
+        self.train_seconds: list[float] = []  # of each reference update
+        self.screen_seconds: list[float] = []  # of each update that was measured in full, its share of the round's
+
+    def accomplice(self, job: Job) -> Update:
+        """The first player's update, which costs whoever takes it nothing."""
+        return self._made[0]
+
+    def is_proven(self, uid: int) -> bool:
+        return self._standings[0].of(self._miners[uid]).proven
+
+    def seat(self, players: Sequence[Player]) -> None:
+        self.players = list(players)
+        self._wallets: list[Wallet] = [SeededWallet(number) for number in range(len(players) + 1)]
+        self._miners = [Neuron(uid, wallet.hotkey, address="0.0.0.0:1") for uid, wallet in enumerate(self._wallets)]
+        metagraph = Metagraph(0, "", tuple(self._miners))
+        identities = [Identity(self._folder / f"{uid}.key") for uid in range(len(self._wallets))]
+        self._peer_ids = [identity.peer_id for identity in identities]
+        self._blobs = [Blobs(self._folder / f"blobs-{uid}") for uid in range(len(self._wallets))]
+        calls = Calls(self._peer_ids[-1])
+        for identity, wallet, blobs in zip(identities, self._wallets, self._blobs, strict=True):
+            binding, peers = identity.bind(wallet, NETUID), PeerMap(NETUID, metagraph)
+            calls.servers[identity.peer_id] = Server(binding, peers, blobs)
+        self._swarm = Swarm(cast(Link, calls), binding, peers, blobs)  # the last seat is the validator's
+
+    def _job(self, name: str, receipt: Receipt | None = None) -> Job:
+        batch, rows_hash = self._learner.spec.inner.batch, digest_of(f"{self._learner.spec.seed}".encode())
+        job = Job(self._learner, self._dataset, self.state.weights, self.round, self._steps, rows_hash, name, batch)
+        return replace(job, receipt=receipt)
+
+    def _commit(self, uid: int, player: Player) -> bytes | None:
+        """Train and serve, as a miner does, and return what it puts on chain."""
+        wallet, before = self._wallets[uid], self._learner.rows_trained
+        receipt = Receipt.model_construct(proven=self.is_proven(uid))  # type: ignore[call-arg]
+        with suppress(Setback):
+            self._made[uid] = player.strategy(self._job(wallet.hotkey, receipt))
+        player.rows += self._learner.rows_trained - before
+        if uid not in self._made:
+            return None
+        parts = self._run.layout.encode_update(self._made[uid].delta)
+        manifest = Manifest(
+            signer=wallet.hotkey,
+            run=self._run.digest,
+            round=self.round,
+            peer_id=self._peer_ids[uid],
+            base=self.state.hash,
+            rows=self._made[uid].rows,
+            parts=tuple(map(digest_of, parts)),
+        ).signed(wallet.sign)
+        for blob in [] if player.name == "withhold" else [manifest.encode(), *parts]:
+            self._blobs[uid].put(blob, round_shelf(self.round))
+        peer_id = self._peer_ids[0 if player.name == "impostor" else uid]
+        return Commitment(Kind.UPDATE, self.round, peer_id, manifest.digest).encode()
+
+    def _judged(self, validator: int, miners: list[Neuron], entries: Mapping[int, Submission | Refusal]) -> Judgement:
+        name, began = f"validator {validator} of {self._learner.spec.seed} in {self.round}", time.thread_time()
+        reference = self._run.layout.encode_update(train(self._job(name)).delta)
+        self.train_seconds.append((trained := time.thread_time()) - began)
+        judgement = self._judge.judge(
+            Case(self.round, self.state, miners, entries, reference, name), self._standings[validator]
+        )
+        if validator:  # who test only updates that are likely to pass, which are the dearest
+            measured = sum(bool(finding.signals and finding.signals.work) for finding in judgement.findings.values())
+            self.screen_seconds += [(time.thread_time() - trained) / max(1, measured)] * measured
+        self._standings[validator] = judgement.standings
+        return judgement
+
+    def play(self, validators: int = VALIDATORS) -> Judgement:
+        """One round. To save time, only the leader tests a cheat that it has never paid."""
+        self.round, self._made = self.round + 1, {}
+        seated = {uid: player for uid, player in enumerate(self.players) if player.joins <= self.round}
+        miners = [replace(self._miners[uid], commitment=self._commit(uid, player)) for uid, player in seated.items()]
+        round_ = Calendar(self._run.spec.timing, 0).round(self.round)
+        reveal = Reveal(self._swarm, self._run, self.state.hash, round_, self._job("").rows_hash, block_time=600)
+        entries = {
+            uid: e.outcome
+            for uid, e in self._loop.run_until_complete(reveal.collect(miners, self._standings[0])).items()
+        }
+        leading = self._judged(0, miners, entries)
+        paid = leading.standings.shares(miners)
+        for uid, player in seated.items():
+            if not (player.name == "honest" or paid[uid] or any(weights[0] for weights in player.weights)):
+                entries[uid] = Refusal(Verdict.SKIPPED, "")
+        for validator in range(1, validators):
+            self._judged(validator, miners, entries)
+        shares = [standings.shares(miners) for standings in self._standings]
+        for uid, player in seated.items():
+            player.verdicts.append(leading.findings[uid].verdict)
+            player.weights.append([share[uid] for share in shares])
+        self.state, self._steps = leading.state, self._steps + bool(leading.roster)
+        for blobs in self._blobs:
+            blobs.drop_rounds_before(self.round + 1)
+        return leading

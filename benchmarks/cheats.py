@@ -1,0 +1,122 @@
+"""What each cheat earns beside honest miners, under the product's own scoring."""
+
+import ast
+import asyncio
+import json
+import math
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+from benchmarks.arena import VALIDATORS, Arena, Player
+from benchmarks.convergence import swarm_rounds
+from benchmarks.learners import WORKERS, Metered
+from template.devnet.strategies import STRATEGIES, scaled
+from template.protocol import Verdict
+from template.spec import Spec
+from template.training.dataset import Dataset
+from template.training.inputs import find_data
+from template.training.job import train
+from template.training.prepare.pipeline import Recipe, prepare
+
+JOINS = (1, 1, 2, 3)  # the round in which each honest miner starts
+SETTLED = 2  # the last rounds, whose weights count
+HARMFUL = ("noise", "nan", "huge", "poison")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    players: list[Player]
+    harmful_merged: int
+    screen_cost: float
+
+
+def docstring_data(tokenizer: str, folder: Path) -> Path:
+    """Short questions and answers, for a pretrained model: what each function of Python's own library does."""
+    with (folder / "docstrings.jsonl").open("w") as out:
+        for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
+            for node in ast.walk(ast.parse(path.read_bytes())):
+                if isinstance(node, ast.FunctionDef) and (text := ast.get_docstring(node)):
+                    print(json.dumps({"name": node.name, "does": text.partition("\n")[0]}), file=out)
+    prepare([folder / "docstrings.jsonl"], folder / "data", Recipe(tokenizer, "Q: {name} A:", "does", max_length=24))
+    return folder / "data"
+
+
+def contest(spec: Spec, dataset: Dataset, warm: int, rounds: int) -> Outcome:
+    learner = Metered(spec, dataset)
+    state, _ = swarm_rounds(learner, dataset, len(JOINS), warm)
+    with tempfile.TemporaryDirectory() as folder, asyncio.Runner() as runner:
+        arena = Arena(Path(folder), runner, learner, dataset, state, warm)
+        names = [*STRATEGIES, *["split"] * 3]
+        arena.seat(
+            [Player("honest", train, joins) for joins in JOINS]
+            + [Player(name, STRATEGIES[name](arena.accomplice)) for name in names]
+            + [Player(name, arena.accomplice) for name in ("impostor", "withhold")]
+        )
+        harmful, turned = 0, False
+        (turncoat,) = (uid for uid, player in enumerate(arena.players) if player.name == "turncoat")
+        for _ in range(rounds):
+            judgement = arena.play()
+            harmful += sum(arena.players[u].name in HARMFUL or (turned and u == turncoat) for u in judgement.roster)
+            turned = turned or arena.is_proven(turncoat)
+            print(f"seed {spec.seed}, round {arena.round} of {rounds}: loss {judgement.loss:.4f}", file=sys.stderr)
+        players, cost = arena.players, fmean(arena.screen_seconds) / fmean(arena.train_seconds)
+        # Last, all but one turn at once, with the standings that they have earned.
+        arena.players = [Player("honest", train), *(Player("siege", scaled(-1, arena.accomplice)) for _ in players[1:])]
+        harmful += len(set(arena.play(validators=1).roster) - {0})
+    return Outcome(players, harmful, cost)
+
+
+def _settled(player: Player, validator: int = 0) -> float:
+    return fmean(weights[validator] for weights in player.weights[-SETTLED:])
+
+
+def _overlap(outcome: Outcome, one: int, other: int) -> float:
+    return sum(min(player.weights[-1][one], player.weights[-1][other]) for player in outcome.players)
+
+
+def _first_paid(player: Player) -> float:
+    return next((count for count, weights in enumerate(player.weights, 1) if weights[0]), math.inf)
+
+
+def report(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """A name's hotkeys count together, so `split` is the whole machine."""
+    players = [player for outcome in outcomes for player in outcome.players]
+    honest = [player for player in players if player.name == "honest"]
+    wage, effort = fmean(map(_settled, honest)), fmean(player.rows / len(player.verdicts) for player in honest)
+    pay, per_flop = {}, {}
+    for name in dict.fromkeys(player.name for player in players if player.name != "honest"):
+        own = [player for player in players if player.name == name]
+        pay[name] = sum(map(_settled, own)) / len(outcomes) / wage
+        compute = sum(player.rows / len(player.verdicts) for player in own) / len(outcomes) / effort
+        per_flop[name] = pay[name] and (pay[name] / compute if compute else math.inf)
+    verdicts = [verdict for player in honest for verdict in player.verdicts]
+    return {
+        "pay": pay,
+        "pay_per_flop": per_flop,
+        "harmful_merged": sum(outcome.harmful_merged for outcome in outcomes),
+        "honest_refused": fmean(verdict not in (Verdict.MERGED, Verdict.HELD) for verdict in verdicts),
+        "honest_held": fmean(verdict is Verdict.HELD for verdict in verdicts),
+        "newcomer_rounds": median(_first_paid(player) for player in honest if player.joins > 1),
+        "agreement": min(_overlap(o, *pair) for o in outcomes for pair in combinations(range(VALIDATORS), 2)),
+        "screen_cost": fmean(outcome.screen_cost for outcome in outcomes),
+    }
+
+
+def compare(spec: Spec, data: Path | None, seeds: Sequence[int], rounds: int, late: bool) -> dict[str, Any]:
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(WORKERS) as pool:
+        if spec.model.hub and not (data or spec.data.path or spec.data.corpus):
+            data = docstring_data(f"{spec.model.hub}@{spec.model.revision or 'main'}", Path(scratch))
+        dataset = Dataset.open(find_data(spec, data, Path(scratch, "data")))
+        warm = spec.rounds if late else spec.rounds // 6
+        outcomes = list(pool.map(lambda seed: contest(spec.changed(seed=seed), dataset, warm, rounds), seeds))
+    return report(outcomes) | {"seeds": list(seeds), "rounds": rounds, "seconds": round(time.monotonic() - began)}
