@@ -37,7 +37,7 @@ def cheats(
     run: RunOption = "demo",
     data: DataOption = None,
     late: Annotated[bool, typer.Option("--late", help="Start where the spec's run ends.")] = False,
-    rounds: Annotated[int | None, typer.Option(min=4, help="Rounds to score; 12 if unset, or 9 for LoRA.")] = None,
+    rounds: Annotated[int | None, typer.Option(min=4, help="Rounds to score; 12 if unset, or 8 for LoRA.")] = None,
     seed: Annotated[list[int] | None, typer.Option(min=0, help="Repeat for each; 1 to 4 if unset, or 1 and 2.")] = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -45,7 +45,7 @@ def cheats(
     from benchmarks.cheats import compare
 
     spec = load_spec(run)
-    usual_seeds, usual_rounds = ([1, 2], 9) if spec.model.lora else ([1, 2, 3, 4], 12)
+    usual_seeds, usual_rounds = ([1, 2], 8) if spec.model.lora else ([1, 2, 3, 4], 12)
     print_figures(compare(spec, data, seed or usual_seeds, rounds or usual_rounds, late), as_json)
 
 

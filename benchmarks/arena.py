@@ -12,7 +12,6 @@ from typing import cast
 from bittensor.sp_core import Keypair
 
 from benchmarks.learners import Metered
-from template.averaging.parts import Layout
 from template.averaging.state import State
 from template.chain.keys import Wallet
 from template.consensus import Calendar
@@ -23,7 +22,7 @@ from template.incentive.standings import Standings
 from template.metagraph import Metagraph, Neuron
 from template.node.reveal import Reveal
 from template.node.run import Run
-from template.protocol import Commitment, Kind, Manifest, Peer, Receipt, Request, Status, Verdict, digest_of
+from template.protocol import Charter, Commitment, Kind, Manifest, Peer, Receipt, Request, Status, Verdict, digest_of
 from template.storage.blobs import Blobs, round_shelf
 from template.swarm.client import Swarm
 from template.swarm.identity import Identity
@@ -77,7 +76,8 @@ class Arena:
     ) -> None:
         self._loop = runner.get_loop()
         self._folder, self._learner, self._dataset, self.state, self._steps = folder, learner, dataset, state, steps
-        self._run = Run(digest_of(b"arena"), learner.spec, dataset, learner, Layout(learner.spec.codec, learner.size))
+        charter = Charter.model_construct(amends=digest_of(b"arena"))  # type: ignore[call-arg]
+        self._run = Run(charter, learner.spec, dataset, learner, state.layout)
         self._judge, self._standings = Judge(learner, dataset), [Standings(run=self._run.digest)] * VALIDATORS
         self._made: dict[int, Update] = {}
         self.players: list[Player] = []
@@ -172,5 +172,5 @@ class Arena:
             player.weights.append([share[uid] for share in shares])
         self.state, self._steps = leading.state, self._steps + bool(leading.roster)
         for blobs in self._blobs:
-            blobs.drop_rounds_before(self.round + 1)
+            blobs.drop_before(round_shelf(self.round + 1))
         return leading

@@ -117,6 +117,6 @@ def compare(spec: Spec, data: Path | None, seeds: Sequence[int], rounds: int, la
         if spec.model.hub and not (data or spec.data.path or spec.data.corpus):
             data = docstring_data(f"{spec.model.hub}@{spec.model.revision or 'main'}", Path(scratch))
         dataset = Dataset.open(find_data(spec, data, Path(scratch, "data")))
-        warm = spec.rounds if late else spec.rounds // 6
+        warm = spec.rounds if late else max(1, spec.rounds // 6)
         outcomes = list(pool.map(lambda seed: contest(spec.changed(seed=seed), dataset, warm, rounds), seeds))
     return report(outcomes) | {"seeds": list(seeds), "rounds": rounds, "seconds": round(time.monotonic() - began)}

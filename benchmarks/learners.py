@@ -20,7 +20,11 @@ class Metered(Learner):
 
     def __init__(self, spec: Spec, dataset: Dataset) -> None:
         with _building:
-            super().__init__(spec, dataset.index, Compute.parse(["--neuron.threads=1", "--neuron.micro_batch=32"]))
+            super().__init__(
+                spec,
+                dataset.index,
+                Compute.parse(["--neuron.threads=1", f"--neuron.micro_batch={6 if spec.model.lora else 32}"]),
+            )
 
     def step(self, rows: Sequence[Row], number: int, share: float = 1.0) -> float:
         self.rows_trained += len(rows)

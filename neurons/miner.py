@@ -3,19 +3,20 @@
 import asyncio
 import logging
 import sys
+from collections import deque
 from collections.abc import Sequence
 
 from template.chain.keys import verify
 from template.consensus import Round
-from template.errors import BadMessage, WaggleError
+from template.errors import BadMessage, Setback, WaggleError
 from template.node.follower import Follower
 from template.node.node import Node, launch, surviving
 from template.node.run import validator_peers
 from template.node.work import train_round
-from template.protocol import Commitment, Kind, Manifest, Receipt, digest_of
+from template.protocol import NO_DIGEST, Commitment, Kind, Manifest, Receipt, digest_of
 from template.report.journal import SCORES_FILE, append_lines
 from template.storage.blobs import round_shelf
-from template.swarm.client import together
+from template.tasks import together
 from template.training.job import Strategy, Update, train
 from template.training.ranks import rank_count
 
@@ -27,7 +28,7 @@ class Miner:
 
     def __init__(self, node: Node, strategy: Strategy = train) -> None:
         self.node, self.strategy = node, strategy
-        self.receipt: Receipt | None = None
+        self.receipts: deque[Receipt] = deque(maxlen=3)
 
     async def run(self) -> None:
         if not await self.node.publish_address():
@@ -38,21 +39,47 @@ class Miner:
                 await self.play(round_)
 
     async def play(self, round_: Round) -> None:
+        run = self.follower.run
         with surviving(f"take part in round {round_.number}"):
-            update = await self.train(round_)
-            blobs = await self.commit(round_, update)
-            await self.reveal(round_, blobs)
+            await self.check_in()
+            self.follower.check_current(round_)
+            if self.node.settings.auxiliary:
+                await self.offer_to_reduce(round_)
+            elif not run.charter.ends:
+                update = await self.train(round_)
+                blobs = await self.commit(round_, update)
+                await self.reveal(round_, blobs)
         with surviving(f"follow round {round_.number}"):
             await self.follower.follow(round_)  # waits for the seal, all-reduces and steps
-            await self.log_receipt(round_)
+            if run.digest == self.follower.run.digest and not run.charter.ends:
+                await self.log_receipt(round_)
         await self.follower.finish(round_)
+
+    async def check_in(self) -> None:
+        """Raises Setback while the hotkey has no UID."""
+        node = self.node
+        if node.metagraph.find(node.wallet.hotkey) is None:
+            last = "; ".join(f"round {r.round}, weight {r.weight:.3f}, {r.reason}" for r in self.receipts) or "none"
+            raise Setback(f"the hotkey has been deregistered, and waits to be registered again. Last receipts: {last}")
+        if node.me.address is None:  # as after a new registration
+            await node.publish_address()
+
+    async def greet_validators(self) -> None:
+        """They need this node's binding and, if it is behind NAT, a connection to call back on."""
+        node = self.node
+        await together(node.swarm.greet(peer, node.chain.block_time / 2) for peer in validator_peers(node))
+
+    async def offer_to_reduce(self, round_: Round) -> None:
+        offer = Commitment(Kind.AUXILIARY, round_.number, self.node.swarm.peer_id, NO_DIGEST)
+        await asyncio.gather(self.node.chain.commit(self.node.wallet, offer.encode()), self.greet_validators())
 
     async def train(self, round_: Round) -> Update:
         node, run = self.node, self.follower.run
         batch = node.settings.batch or min(run.spec.inner.batch * rank_count(), run.spec.inner.max_batch)
         if batch > run.spec.inner.max_batch:
             raise WaggleError(f"--neuron.batch is {batch}, and the run allows {run.spec.inner.max_batch}. Lower it.")
-        update = await train_round(self.follower, round_, self.strategy, node.wallet.hotkey, batch, self.receipt)
+        receipt = self.receipts[-1] if self.receipts else None
+        update = await train_round(self.follower, round_, self.strategy, node.wallet.hotkey, batch, receipt)
         loss = "" if update.loss is None else f" at loss {update.loss:.4f}"
         log.info("Round %d: trained %d rows%s", round_.number, update.rows, loss)
         return update
@@ -60,9 +87,8 @@ class Miner:
     async def commit(self, round_: Round, update: Update) -> list[bytes]:
         """Commit to the update on chain, and return its blobs, which are not served yet."""
         node, run = self.node, self.follower.run
-        # Validators need this node's binding and, if it is behind NAT, a connection to call back on.
-        greetings = together(node.swarm.greet(peer, node.chain.block_time / 2) for peer in validator_peers(node))
-        parts, _ = await asyncio.gather(asyncio.to_thread(run.layout.encode_update, update.delta), greetings)
+        encoding = asyncio.to_thread(run.layout.encode_update, update.delta)
+        parts, _ = await asyncio.gather(encoding, self.greet_validators())
         manifest = Manifest(
             signer=node.wallet.hotkey,
             run=run.digest,
@@ -82,17 +108,21 @@ class Miner:
     async def reveal(self, round_: Round, blobs: Sequence[bytes]) -> None:
         """Serve the update once the commit deadline is final, when no one can copy it into this round."""
         await self.node.chain.wait_for(round_.commit)
-        for blob in blobs:
-            await asyncio.to_thread(self.node.blobs.put, blob, round_shelf(round_.number))
+        for blob in reversed(blobs):  # the manifest last, so that the wait for it is no part of a measured bandwidth
+            self.node.publish([await asyncio.to_thread(self.node.blobs.put, blob, round_shelf(round_.number))])
 
     async def log_receipt(self, round_: Round) -> None:
         node, seal, sealer = self.node, self.follower.seal, self.follower.sealer
         if seal.round != round_.number:
             return
+        if node.me.address and any(m.peer.uid == node.me.uid and not m.peer.address for m in seal.roster):
+            log.warning(
+                "%s found %s closed, so this miner only calls out. Open or map that port.", sealer, node.me.address
+            )
         receipt = await node.swarm.receipt(sealer, round_.number, node.me.uid, node.chain.block_time)
         if (receipt.verified(verify, seal.signer).round, receipt.uid) != (round_.number, node.me.uid):
             raise BadMessage(f"{sealer} sent another receipt than the one asked for")
-        self.receipt = receipt
+        self.receipts.append(receipt)
         append_lines(node.folder / SCORES_FILE, [receipt.encode()])
         log.info(
             "Round %d: weight %.3f from %s, %s: %s", seal.round, receipt.weight, sealer, receipt.verdict, receipt.reason

@@ -5,13 +5,14 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from template import consensus
 from template.consensus import Round
 from template.errors import WaggleError
 from template.node.follower import Follower
 from template.node.node import Node, launch, surviving
-from template.node.scorer import Scorer, Screening
-from template.node.sealing import Founder, announce, seal_round
+from template.node.run import Run
+from template.node.scorer import Scorer
+from template.node.sealing import announce, seal_idle_round, seal_round
+from template.node.succession import Succession
 from template.node.weights import WeightSetter
 from template.node.work import train_round
 from template.protocol import Seal
@@ -26,31 +27,41 @@ class Validator:
     scorer: Scorer
 
     def __init__(self, node: Node) -> None:
-        self.node = node
-        self.weights = WeightSetter(node)
+        self.node, self.weights, self.succession = node, WeightSetter(node), Succession(node)
 
     async def run(self) -> None:
         await self.join()
         with self.follower.saving_on_exit():
             async for round_ in self.follower.rounds():
                 await self.play(round_)
-        await self.weights.update(self.scorer.standings, self.follower.run.spec.scoring.window, wait=True)
+        await self.weights.update(self.follower.run, self.scorer.standings, wait=True)
 
     async def play(self, round_: Round) -> None:
+        follower, next_run = self.follower, self.follower.run
+        with surviving("bring in the owner's new charter"):
+            next_run = await self.succession.due(follower, round_) or next_run
         with surviving(f"score round {round_.number}"):
-            reference = await self.train_reference(round_)
-            screening = await self.scorer.screen(round_, reference.delta)
-            with surviving(f"seal round {round_.number}"):
-                await self.seal(round_, screening)
-            await asyncio.to_thread(self.scorer.settle, screening)
+            follower.check_current(round_)
+            if next_run.digest != follower.run.digest:
+                await seal_idle_round(follower, round_, next_run, self.succession.first_state(next_run, follower.state))
+            elif follower.run.charter.ends:
+                await seal_idle_round(follower, round_, next_run, follower.state.halted())
+            else:
+                await self.score(round_, next_run)
         with surviving(f"follow round {round_.number}"):
-            await self.follower.follow(round_)  # the winning seal, which need not be this validator's
+            await follower.follow(round_)  # the winning seal, which need not be this validator's
         with surviving("set weights"):
-            await self.weights.update(self.scorer.standings, self.follower.run.spec.scoring.window)
-        await self.follower.finish(round_, loss=await self.loss(), roster=roster(self.follower.seal, round_.number))
+            await self.weights.update(follower.run, self.scorer.standings)
+        await follower.finish(round_, loss=await self.loss(), roster=roster(follower.seal, round_.number))
+
+    async def score(self, round_: Round, next_run: Run) -> None:
+        reference = await self.train_reference(round_)
+        screening, tally = await self.scorer.screen(round_, reference.delta), self.scorer.tally
+        await self.scorer.settle(screening)
+        await seal_round(self.follower, round_, next_run, screening.entries, screening.judgement, tally)
 
     async def join(self) -> None:
-        node, founder = self.node, Founder(self.node)
+        node = self.node
         if not node.me.permit:
             raise WaggleError(f"UID {node.me.uid} has no validator permit. Add stake, and wait for the next epoch.")
         if not await node.publish_address():
@@ -58,7 +69,7 @@ class Validator:
                 "Miners must be able to call a validator, and no public address was found. Set --axon.external_ip."
             )
         await announce(node)
-        self.follower = await Follower.join(node, founder.found)
+        self.follower = await Follower.join(node, self.succession.found)
         self.scorer = Scorer(self.follower)
         inputs = {"data": node.settings.data, "model": node.settings.model}  # where an audit will find them
         facts = {name: path and str(path.resolve()) for name, path in inputs.items()} | {"hotkey": node.wallet.hotkey}
@@ -69,11 +80,6 @@ class Validator:
         """While the miners train, train one honest update to hold theirs against, on rows that they cannot know."""
         secret = self.node.identity.sign(f"waggle/reference/{round_.number}".encode()).hex()
         return await train_round(self.follower, round_, train, secret, self.follower.run.spec.inner.batch)
-
-    async def seal(self, round_: Round, screening: Screening) -> None:
-        share = self.follower.run.spec.scoring.min_stake_share
-        if consensus.should_seal(self.node.metagraph, self.node.wallet.hotkey, round_.number, share):
-            await seal_round(self.follower, round_, screening.entries, screening.judgement, self.scorer.tally)
 
     async def loss(self) -> float | None:
         """The held-out loss of the state that this node holds."""

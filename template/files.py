@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import socket
+import struct
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -53,6 +55,21 @@ def sole_use(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def sole_holder(name: str, what: str) -> Iterator[None]:
+    """Keep any other process on this machine from holding `name`. An abstract socket dies with its holder."""
+    with socket.socket(socket.AF_UNIX) as holder:
+        try:
+            holder.bind(f"\0{name}")
+        except OSError as error:
+            holder.setblocking(False)
+            holder.connect_ex(f"\0{name}")
+            (pid,) = struct.unpack("i", holder.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4))
+            raise WaggleError(f"Process {pid} already runs {what}. Stop it first.") from error
+        holder.listen(4096)  # each process that is refused stays in this queue
+        yield
 
 
 @contextmanager

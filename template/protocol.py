@@ -9,10 +9,10 @@ from enum import IntEnum, StrEnum
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import base58
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError, model_validator
 
 from template.errors import BadMessage, describe
-from template.spec import MAX_SPEC_BYTES, Digest, Spec
+from template.spec import Digest, Spec, Url
 
 VERSION = 1
 NO_DIGEST = "0" * 64
@@ -79,7 +79,21 @@ class Signed(Message):
 
     def _content(self) -> bytes:
         fields = self.model_dump(mode="json", exclude_unset=True, exclude={"signature"})
-        return f"waggle/{type(self).__name__}/".encode() + _canonical(fields)
+        return self._to_sign(fields)
+
+    @classmethod
+    def _to_sign(cls, fields: dict[str, Any]) -> bytes:
+        return f"waggle/{cls.__name__}/".encode() + _canonical(fields)
+
+    @classmethod
+    def vouched(cls, data: bytes, verify: Verify, signer: str) -> bool:
+        """Whether `signer` signed these bytes, even if they are from a later release and do not decode."""
+        try:
+            fields = TypeAdapter(dict[str, JsonValue]).validate_json(data[: cls.MAX_BYTES])
+            signature = bytes.fromhex(str(fields.pop("signature", "")))
+        except ValueError:
+            return False
+        return verify(signer, cls._to_sign(fields), signature)
 
     def signed(self, sign: Sign) -> Self:
         complete = self.model_validate(self.model_dump(mode="json"))
@@ -95,6 +109,7 @@ class Signed(Message):
 class Kind(IntEnum):
     UPDATE = 1
     SEAL = 2
+    AUXILIARY = 3  # a peer that offers to reduce, and has no update
 
 
 @dataclass(frozen=True)
@@ -130,14 +145,25 @@ class Binding(Signed):
     netuid: Uid
     peer_id: PeerId
     peer_signature: Signature
+    bucket: Url | None = None  # where its blobs are too, each under its digest
 
 
 class Charter(Signed):
-    """A spec, signed by the subnet's owner. Its digest names the run."""
+    """A spec, signed by the subnet's owner. The digest of the one that starts a run names that run."""
 
-    MAX_BYTES = 2 * MAX_SPEC_BYTES
+    MAX_BYTES = 16_000
     netuid: Uid
     spec: Spec
+    issued: int = Field(0, ge=0, lt=2**53)  # milliseconds since 1970; a charter replaces all earlier ones
+    amends: Digest | None = None  # the run that it changes, unless it starts one
+    ends: bool = False
+    from_round: Count = 0
+    state: Digest | Literal["latest"] | None = None  # whose weights a new run starts from
+    data_url: Url | None = None  # where `waggle data publish` put the shards
+
+    @property
+    def run(self) -> str:
+        return self.amends or self.digest
 
     @model_validator(mode="after")
     def _portable(self) -> Self:
@@ -202,6 +228,7 @@ class Peer(Record):
     uid: Uid
     peer_id: PeerId
     address: Annotated[str, Field(pattern=r"^[0-9a-f.:\[\]]{3,53}$")] | None = None
+    bucket: Url | None = None
 
     def __str__(self) -> str:
         return f"UID {self.uid}"
@@ -226,7 +253,8 @@ class Seal(Signed):
 
     MAX_BYTES = 1 << 23
     run: Digest
-    start_block: Count
+    charter: Digest  # in force from the next round on. This round's step is taken under the parent's.
+    start_block: int = Field(gt=-(2**40), lt=2**32)  # where round 0 would begin, under that charter's timing
     round: Count
     steps: Count  # the outer steps behind `state_after`, which place it on the learning-rate schedule
     parent: Digest | None
@@ -281,6 +309,7 @@ class Tally(Signed):
 
     MAX_BYTES = 1 << 20
     run: Digest
+    charter: Digest
     round: Count
     base: Digest
     rows_hash: Digest  # the block hash that seeded the miners' rows
@@ -298,9 +327,11 @@ class Tally(Signed):
 
 
 class Request(Message):
-    """The one message that opens a stream: a greeting, a blob by digest, or a receipt by round and UID."""
+    """The one message that opens a stream: a greeting, a blob by digest, a receipt by round and UID, or a charter."""
 
+    MAX_BYTES = 2 * Charter.MAX_BYTES + 256
     hello: Binding | None = None
+    charter: str | None = None  # the owner's offer to a validator, as it was signed
     blob: Digest | None = None
     receipt: tuple[Count, Uid] | None = None
     wait: float = Field(0, ge=0, le=10)  # seconds that the server may wait for what it does not have yet

@@ -9,14 +9,24 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn, Self
 
 from dotenv import dotenv_values
-from pydantic import AliasChoices, Field, IPvAnyAddress, ValidationError
+from pydantic import (
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    IPvAnyAddress,
+    IPvAnyNetwork,
+    SecretStr,
+    ValidationError,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from template.errors import WaggleError, describe, suggest
-from template.spec import AnyCase
+from template.spec import AnyCase, Url
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 Positive = Annotated[int, Field(ge=1)]
+WebAddress = Annotated[Url, Field(max_length=200), BeforeValidator(lambda url: url.strip().rstrip("/"))]
 
 
 def option(flags: str, variables: str, default: Any, description: str) -> Any:
@@ -59,7 +69,7 @@ class Options(BaseSettings):
         """Raises WaggleError for a flag or a value that is wrong or missing. `others` are the command's own flags."""
         flags, variables = cls.names("flags"), cls.names("variables")
         parser = _Parser(prog=program, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-        for name, field in cls.model_fields.items():
+        for name, field in ((name, field) for name, field in cls.model_fields.items() if flags[name]):
             takes: dict[str, Any] = {"action": "store_true"} if field.annotation is bool else {"metavar": "X"}
             usual = f" Default: {field.default}." if not field.is_required() and field.default else ""
             text = f"{field.description}{usual} [{variables[name][0]}]"
@@ -68,7 +78,7 @@ class Options(BaseSettings):
         if unknown:
             flag = unknown[0].partition("=")[0]
             raise WaggleError(f"There is no flag {flag}. {suggest(flag, chain(others, *flags.values()))}")
-        labels = {v: f"{flags[name][0]} (or {v})" for name in flags for v in variables[name]}
+        labels = {v: f"{flags[name][0]} (or {v})" for name in flags if flags[name] for v in variables[name]}
         try:
             return cls(**cls._given(vars(given)))
         except UnicodeDecodeError as error:
@@ -136,7 +146,27 @@ class Compute(Options):
     )
 
 
-class Settings(Account, Compute):
+class Storage(Options):
+    """A node's own bucket. Its keys have no flags, which `ps` would show."""
+
+    bucket_name: str | None = option("--bucket.name", "BUCKET_NAME", None, "An S3, R2 or MinIO bucket to upload to.")
+    bucket_endpoint: WebAddress | None = option("--bucket.endpoint", "BUCKET_ENDPOINT", None, "The URL of its S3 API.")
+    bucket_url: WebAddress | None = option(
+        "--bucket.url", "BUCKET_URL", None, "The URL under which anyone can read its objects."
+    )
+    bucket_region: str = option("--bucket.region", "BUCKET_REGION", "us-east-1", "Its region.")
+    bucket_key_id: SecretStr | None = option("", "BUCKET_KEY_ID", None, "The ID of its access key.")
+    bucket_secret: SecretStr | None = option("", "BUCKET_SECRET", None, "That key's secret.")
+
+    @model_validator(mode="after")
+    def _whole_bucket(self) -> Self:
+        needed = ("bucket_name", "bucket_endpoint", "bucket_url", "bucket_key_id", "bucket_secret")
+        if 0 < len(missing := [name.upper() for name in needed if getattr(self, name) is None]) < len(needed):
+            raise ValueError(f"the bucket also needs {', '.join(missing)}. Add that to .env")
+        return self
+
+
+class Settings(Account, Compute, Storage):
     """Everything that a neuron can be told."""
 
     ip: IPvAnyAddress = option("--axon.ip", "AXON_IP", "0.0.0.0", "The address to listen on.")
@@ -153,11 +183,15 @@ class Settings(Account, Compute):
         None,
         "Multiaddresses, separated by commas, that replace those peers' published addresses.",
     )
+    private_buckets: IPvAnyNetwork | None = option(
+        "--bucket.allow", "BUCKET_ALLOW", None, "A private network, such as 10.0.0.0/8, that others' buckets may be in."
+    )
+    auxiliary: bool = option("--neuron.auxiliary", "WAGGLE_AUXILIARY", False, "Miners: reduce and serve, never train.")
     dir: Path | None = option(
         "--neuron.dir", "WAGGLE_DIR", None, "For logs and state; ~/.waggle/NETUID/HOTKEY if unset."
     )
     charter: Path | None = option(
-        "--neuron.charter", "WAGGLE_CHARTER", None, "Validators: the owner's signed spec, to start its run."
+        "--neuron.charter", "WAGGLE_CHARTER", None, "Validators: a file that `waggle run` signed."
     )
     data: Path | None = option("--neuron.data", "WAGGLE_DATA", None, "The run's prepared shards, if you have them.")
     cache_mb: Annotated[int, Field(ge=256)] = option(

@@ -15,6 +15,7 @@ MAX_SPEC_BYTES = 64 * 1024
 SHIPPED = Path(str(files("template"))) / "runs"
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Url = Annotated[str, Field(pattern=r"^https?://[A-Za-z0-9.:\[\]-]+(/[A-Za-z0-9._~%-]+)*$", max_length=300)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 ConfigValue = bool | int | float | str
@@ -161,7 +162,7 @@ class Timing(Section):
 
 
 class Scoring(Section):
-    step: float = Field(0.5, gt=0, le=1)
+    step: float = Field(0.25, gt=0, le=1)
     fresh_rows: int = Field(64, ge=8, le=65_536)
     own_rows: int = Field(64, ge=8, le=65_536)
     validation_rows: int = Field(128, ge=8, le=65_536)

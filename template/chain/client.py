@@ -1,35 +1,22 @@
 """One subnet, through the SDK. A live network and the local chain differ only in the endpoint."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Mapping
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import bittensor as bt
 
+from template import __version__
+from template.chain.connection import Connection, Refused
 from template.chain.keys import Wallet
-from template.chain.local.substrate import SCHEME, LocalSubstrate
+from template.chain.local.substrate import SCHEME
 from template.errors import Setback, WaggleError
 from template.metagraph import Metagraph, Neuron
 
-READ_SECONDS = 60
-BLOCK_SECONDS = 180  # for anything that waits for a block
-T = TypeVar("T")
-
-
-class Refused(Setback):
-    """The chain, or the SDK on its behalf, said no."""
-
-
-async def _ask(call: Awaitable[T], seconds: float = READ_SECONDS) -> T:
-    try:
-        return await asyncio.wait_for(call, seconds)
-    except TimeoutError as error:
-        raise Setback(f"the chain gave no answer in {seconds} s") from error
-    except (bt.RpcConnectionError, OSError) as error:
-        raise Setback(f"the connection to the chain failed: {error}") from error
-    except bt.BittensorError as error:
-        raise Refused(f"the chain refused: {error}") from error
+FINALITY_BLOCKS = 15  # of patience, for a write that waits until it is final
+VERSION_KEY = sum(int(number) * 1000**place for place, number in enumerate(reversed(__version__.split("."))))
 
 
 def _raw_bytes(record: Mapping[str, Any]) -> bytes:
@@ -42,41 +29,30 @@ def _raw_bytes(record: Mapping[str, Any]) -> bytes:
 class Chain:
     """Reads and writes raise Setback. Block numbers are those of finalized blocks."""
 
-    def __init__(self, client: bt.Client, netuid: int, block_time: float, is_local: bool) -> None:
-        self._client = client
+    def __init__(self, connection: Connection, netuid: int) -> None:
+        self._ask, self._patience = connection.ask, connection.patience
         self._writing = asyncio.Lock()  # one nonce at a time
-        self.netuid = netuid
-        self.block_time = block_time
-        self.is_local = is_local
+        self.netuid, self.block_time = netuid, connection.block_time
+        self.is_local = connection.endpoint.startswith(SCHEME)
 
     @classmethod
     @asynccontextmanager
     async def connect(cls, endpoint: str, netuid: int) -> AsyncIterator[Self]:
-        if endpoint.startswith(SCHEME):
-            client = bt.Client("local", substrate=LocalSubstrate(endpoint))
-        else:
-            try:  # with no fallbacks: the operator chose whom to trust
-                client = bt.Client(endpoint, fallback_endpoints=[], archive_endpoints=[])
-            except ValueError as error:
-                raise WaggleError(f"--subtensor.network: {error}") from error
-        try:
-            try:
-                await _ask(client.connect())
-                block_time = await _ask(client.block_time())
-            except Setback as error:
-                raise Setback(f"Cannot use the chain ({error}). Check the network or endpoint.") from error
-            yield cls(client, netuid, block_time, endpoint.startswith(SCHEME))
-        finally:
-            await client.close()
+        async with Connection.open(endpoint) as connection:
+            yield cls(connection, netuid)
 
     async def block(self) -> int:
-        return int(await _ask(self._client.finalized_block()))
+        return int(await self._ask(lambda client: client.finalized_block()))
 
     async def wait_for(self, block: int) -> None:
         """Idle until `block` is final. The local chain hurries on while every neuron idles."""
-        async with aclosing(self._client.blocks(finalized=True)) as headers:
-            while (await _ask(anext(headers), BLOCK_SECONDS)).number < block:
-                pass
+
+        async def follow(client: bt.Client) -> None:
+            async with aclosing(client.blocks(finalized=True)) as headers:
+                while (await asyncio.wait_for(anext(headers), self._patience)).number < block:
+                    pass
+
+        await self._ask(follow, seconds=math.inf)
 
     @asynccontextmanager
     async def deadline(self, block: int) -> AsyncIterator[asyncio.Event]:
@@ -98,7 +74,7 @@ class Chain:
             watcher.cancel()
 
     async def block_hash(self, block: int) -> str:
-        info = await _ask(self._client.block_info(block))
+        info = await self._ask(lambda client: client.block_info(block))
         if info is None:
             raise Setback(f"the chain does not know block {block}")
         return str(info.hash).removeprefix("0x")
@@ -106,10 +82,12 @@ class Chain:
     async def metagraph(self, block: int | None = None) -> Metagraph:
         block = await self.block() if block is None else block
         # The SDK's own commitment reader raises on one malformed entry, which any stranger can write.
-        graph = await _ask(self._client.subnets.metagraph(self.netuid, block=block, commitments=False))
+        graph = await self._ask(lambda client: client.subnets.metagraph(self.netuid, block=block, commitments=False))
         if graph is None:
             raise WaggleError(f"This chain has no subnet {self.netuid}. Check --netuid and --subtensor.network.")
-        stored = await _ask(self._client.query_map(bt.storage.Commitments.CommitmentOf, [self.netuid], block=block))
+        stored = await self._ask(
+            lambda client: client.query_map(bt.storage.Commitments.CommitmentOf, [self.netuid], block=block)
+        )
         records = dict(stored)
         neurons = tuple(
             Neuron(
@@ -127,32 +105,38 @@ class Chain:
         )
         return Metagraph(block, graph.owner_hotkey, neurons)
 
-    async def _write(self, submission: Awaitable[bt.ExtrinsicResult]) -> None:
+    async def _write(self, submit: Callable[[bt.Client], Awaitable[Any]], *, repeatable: bool = False) -> None:
+        """A write whose answer was lost may have landed, so only a `repeatable` one is sent again."""
+        seconds = None if repeatable else max(self._patience, FINALITY_BLOCKS * self.block_time)
         async with self._writing:
-            result = await _ask(submission, BLOCK_SECONDS)
+            result = await self._ask(submit, seconds=seconds, again=repeatable)
         if not result:
-            raise Refused(f"the chain refused: {result.message}")
+            raise Refused(result.message)
 
     async def register(self, wallet: Wallet) -> None:
         call = bt.calls.SubtensorModule.burned_register(netuid=self.netuid, hotkey=wallet.hotkey)
-        await self._write(self._client.submit_call(call, wallet.sdk))
+        await self._write(lambda client: client.submit_call(call, wallet.sdk))
 
     async def commit(self, wallet: Wallet, data: bytes) -> None:
         """Returns once the commitment is in a block, which is not yet final."""
         call = bt.calls.Commitments.set_commitment(netuid=self.netuid, info={"fields": [{f"Raw{len(data)}": data}]})
-        await self._write(self._client.submit_call(call, wallet.sdk, signer="hotkey", wait_for_finalization=False))
+        how = {"signer": "hotkey", "wait_for_finalization": False}
+        await self._write(lambda client: client.submit_call(call, wallet.sdk, **how), repeatable=True)
 
     async def publish_address(self, wallet: Wallet, ip: str, port: int) -> None:
-        await self._write(self._client.execute(bt.ServeAxon(netuid=self.netuid, ip=ip, port=port), wallet.sdk))
+        await self._write(lambda client: client.execute(bt.ServeAxon(netuid=self.netuid, ip=ip, port=port), wallet.sdk))
 
     async def set_weights(self, wallet: Wallet, weights: Mapping[int, float]) -> None:
         """Success proves little under commit-reveal: read the weights back."""
-        await self._write(self._client.execute(bt.SetWeights(netuid=self.netuid, weights=dict(weights)), wallet.sdk))
+        intent = bt.SetWeights(netuid=self.netuid, weights=dict(weights), version_key=VERSION_KEY)
+        await self._write(lambda client: client.execute(intent, wallet.sdk))
 
     async def weights(self) -> dict[int, dict[int, float]]:
         """Each validator's UID to the shares that it has on chain."""
-        return dict(await _ask(self._client.weights.weights(netuid=self.netuid)))
+        return dict(await self._ask(lambda client: client.weights.weights(netuid=self.netuid)))
 
     async def weights_interval(self) -> int:
         """The blocks that must pass between two settings of weights."""
-        return int(await _ask(self._client.query(bt.storage.SubtensorModule.WeightsSetRateLimit, [self.netuid])))
+        return int(
+            await self._ask(lambda client: client.query(bt.storage.SubtensorModule.WeightsSetRateLimit, [self.netuid]))
+        )

@@ -2,7 +2,7 @@
 
 import typer
 
-from template.cli import data, devnet, models, neurons, scores
+from template.cli import data, devnet, models, neurons, owner, scores
 from template.cli.common import MORE_FLAGS
 from template.process import refusals
 from template.settings import export_hub_token
@@ -24,7 +24,7 @@ app.command()(scores.scores)
 app.command()(scores.explain)
 app.command(context_settings=MORE_FLAGS)(scores.audit)
 app.add_typer(data.app, name="data")
-app.add_typer(neurons.run_app, name="run")
+app.add_typer(owner.app, name="run")
 
 
 def main() -> None:

@@ -7,7 +7,9 @@ from typing import Annotated
 import typer
 from rich.progress import Progress
 
-from template.cli.common import JsonOption, console, print_figures
+from template.cli.common import MORE_FLAGS, JsonOption, console, print_figures, settings_of
+from template.process import run_until_stopped
+from template.settings import Storage
 
 app = typer.Typer(help="Turn files into training data.", no_args_is_help=True)
 
@@ -47,3 +49,18 @@ def prepare(
             progress=lambda done, total: bar.update(task, completed=done, total=total),
         )
     print_figures({**asdict(counts), "digest": index.digest}, as_json)
+
+
+@app.command(context_settings=MORE_FLAGS)
+def publish(context: typer.Context, folder: Annotated[Path, typer.Argument(help="Prepared shards.")]) -> None:
+    """Upload shards to your bucket. Takes the --bucket flags and keys of a neuron. It is safe to repeat."""
+    storage, err = settings_of(context, Storage), console(stderr=True)
+
+    from template.storage.inputs import publish_data
+
+    with Progress(console=err, transient=True, disable=not err.is_terminal) as bar:
+        task = bar.add_task("Uploading", total=None)
+        url = run_until_stopped(publish_data(folder, storage, lambda n, of: bar.update(task, completed=n, total=of)))
+    if url is None:
+        raise typer.Exit(130)
+    print(f"Published. Start the run with: --data {folder} --data-url {url}")

@@ -34,9 +34,13 @@ def _ask(
     flags = {"--netuid": netuid, "--subtensor.network": network, "--subtensor.chain_endpoint": endpoint}
     chain = Subnet.parse([f"{flag}={value}" for flag, value in flags.items() if value is not None]).endpoint
 
-    from template.node.enquiry import live_receipts
+    from template.node.enquiry import Visit
 
-    return run_until_stopped(live_receipts(chain, netuid, uid, n)) or []
+    async def ask() -> list[Receipt]:
+        async with Visit.open(chain, netuid) as visit:
+            return await visit.receipts(uid, n)
+
+    return run_until_stopped(ask()) or []
 
 
 def scores(

@@ -14,7 +14,7 @@ from template.training.shards import Row
 
 NOISE_ERRORS = 3.0  # a difference of fewer standard errors than this is noise
 TINY = 1e-12
-OUTLIER_DEVIATIONS = 3  # median absolute deviations, which is about two standard deviations
+OUTLIER_SPREADS = 3
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Signals:
 
 def least_gain(reference: Estimate) -> float:
     """A tenth of the reference's gain. Where that sinks into the noise, what is clearly worse than it."""
-    return reference.value - max(0.9 * abs(reference.value), NOISE_ERRORS * reference.error)
+    return reference.value - max(0.9 * abs(reference.value), NOISE_ERRORS * math.sqrt(2) * reference.error)
 
 
 def improvement(before: Losses, after: Losses) -> NDArray[np.float64]:
@@ -55,15 +55,18 @@ def improvement(before: Losses, after: Losses) -> NDArray[np.float64]:
     return (before.sums - after.sums) / float(before.tokens.mean())
 
 
-def _edges(control: Losses, tested: Losses) -> NDArray[np.float64]:
-    """How much lower each row's loss is than under the control, in nats a token.
+def _distance(one: Losses, other: Losses) -> float:
+    """How far apart two models' predictions are: the mean size of the difference in a token's loss."""
+    return max(float(np.abs(one.each - other.each).mean()), TINY)
 
-    Outliers are pulled in. A few odd rows, such as tables, would otherwise make most of the noise.
+
+def _edges(control: Losses, tested: Losses, spread: float) -> NDArray[np.float64]:
+    """How much lower each row's loss is than under the control, in spreads a token.
+
+    Outliers are pulled in. A few odd tokens, as in tables, would otherwise make most of the noise.
     """
-    edges = (control.sums - tested.sums) / np.maximum(1, control.tokens)
-    middle = np.median(edges)
-    reach = OUTLIER_DEVIATIONS * np.median(np.abs(edges - middle))
-    return np.clip(edges, middle - reach, middle + reach)
+    edges = np.clip((control.each - tested.each) / spread, -OUTLIER_SPREADS, OUTLIER_SPREADS)
+    return control.by_row(edges) / np.maximum(1, control.tokens)
 
 
 class Probe:
@@ -81,6 +84,7 @@ class Probe:
         self._base = self._losses(weights, self._fresh)
         whole, self._control = self._losses(self._moved(reference), self._fresh), self._body(reference)
         self._fresh_control = self._losses(self._control, self._fresh) if learner.embedding_ranges else whole
+        self._reference_distance = _distance(self._base, whole)
         self.reference_gain = Estimate.of(improvement(self._base, whole))
 
     def _losses(self, weights: Tensor, rows: Sequence[Row]) -> Losses:
@@ -105,13 +109,13 @@ class Probe:
             return Signals(gain, None)
         sample = shuffled(len(claimed), "own", self._seed)[: self._scoring.own_rows]
         own, seen, body = self._dataset.rows(claimed[at] for at in sample), set(claimed), self._body(delta)
-        # Rows differ in how much any update helps them. Each row's loss under the reference takes that out.
-        on_own = _edges(self._losses(self._control, own), self._losses(body, own))
         fresh_after = self._losses(body, self._fresh) if self._learner.embedding_ranges else whole
-        on_fresh = _edges(self._fresh_control, fresh_after)[[row not in seen for row in self._fresh_ids]]
-        if len(on_fresh) < 2 or len(on_own) < 2:
-            return Signals(gain, Estimate(0.0, 0.0))
-        # An update that is merely louder, as a short or timid run's is at this norm, moves all rows more. In units of
-        # that spread it looks no better.
-        spread = max(float(on_fresh.std(ddof=1)), TINY)
-        return Signals(gain, (Estimate.of(on_own) - Estimate.of(on_fresh)) * (len(claimed) / spread))
+        # Rows differ in how much any update helps them. Each row's loss under the reference takes that out. What is
+        # left is counted in units of its spread on fresh rows, or amplifying an update's own quirks would pay.
+        spread = _distance(self._fresh_control, fresh_after)
+        on_own = _edges(self._losses(self._control, own), self._losses(body, own), spread)
+        on_fresh = _edges(self._fresh_control, fresh_after, spread)[[row not in seen for row in self._fresh_ids]]
+        # A short or timid run points straight down the slope. At the reference's norm it moves predictions more, and
+        # looks better at this short step than it is at a full one.
+        loudness = max(1.0, _distance(self._base, whole) / self._reference_distance)
+        return Signals(gain, (Estimate.of(on_own) - Estimate.of(on_fresh)) * (len(claimed) / loudness))

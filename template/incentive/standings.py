@@ -7,14 +7,14 @@ from typing import Self
 
 from pydantic import Field
 
-from template.incentive.signals import NOISE_ERRORS, TINY, Estimate, Signals
+from template.incentive.signals import TINY, Estimate, Signals
 from template.metagraph import Neuron
 from template.protocol import Message, Record
 from template.spec import Digest
 
 PROOF_ERRORS = 4.0  # work is significant at this many standard errors above zero
 PROOF_SHARE = 0.25  # of the cohort's work
-CLEAR_ERRORS = 5.0  # a round counts in full once the cohort's work is this many standard errors
+CLEAR_ERRORS = 5.0  # a yardstick counts in full once it is this many standard errors
 SETTLING_ROUNDS = 3
 GAIN_CAP = 2.0
 FLOOR = -2.0  # of one round's relative signal, so that a miner can recover from one terrible round
@@ -65,7 +65,7 @@ class Yardstick:
         if signals.work is None:
             return Evidence(gain=max(FLOOR, min(0.0, gain)), weight=self.weight)
         work = signals.work * (1 / max(self.work.value, self.work.error))
-        clarity = min(1.0, max(0.0, self.gain.value / (NOISE_ERRORS * self.gain.error)))
+        clarity = min(1.0, max(0.0, self.gain.value / (CLEAR_ERRORS * self.gain.error)))
         gain = clarity * gain + 1 - clarity
         return Evidence(gain=max(FLOOR, gain), work=max(FLOOR, work.value), error=work.error, weight=self.weight)
 

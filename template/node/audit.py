@@ -60,29 +60,33 @@ class Audit:
 
     def __init__(self, folder: Path, data: Path | None, compute: Compute) -> None:
         self._blobs, receipts = Blobs(folder / "blobs"), list(read_receipts(folder))
-        self._tallies = {tally.round: tally for tally in self._public(Tally)}
-        joins = read_events(folder, "join")
-        if not (self._tallies and joins):
+        tallies, joins = sorted(self._public(Tally), key=lambda tally: tally.round), read_events(folder, "join")
+        if not (tallies and joins):
             raise WaggleError(f"{folder} is not the folder of a validator that has scored a round. Name one that is.")
-        self._signer, run = joins[-1]["hotkey"], joins[-1]["run"]
-        self._tallies = {number: tally for number, tally in self._tallies.items() if tally.run == run}
-        self._seals = {seal.digest: seal for seal in self._public(Seal) if seal.run == run}
+        self._signer, run = joins[-1]["hotkey"], tallies[-1].run
+        self._tallies = {tally.round: tally for tally in tallies if tally.run == run}
+        self._seals = {seal.digest: seal for seal in self._public(Seal)}
         self._receipts: defaultdict[int, dict[int, Receipt]] = defaultdict(dict)
         self._repeated = []
         for receipt in (receipt for receipt in receipts if receipt.run == run):
             if self._receipts[receipt.round].setdefault(receipt.uid, receipt) != receipt:
                 self._repeated.append(Fault(receipt.round, receipt.uid, "the log has two receipts that differ"))
-        charter = Charter.decode(self._blobs.get(run))
-        self._spec = located(charter.spec, compute.model or (joins[-1]["model"] and Path(joins[-1]["model"])))
+        self._compute, self._charter = compute, ""
+        self._model = compute.model or (joins[-1]["model"] and Path(joins[-1]["model"]))
         if shards := data or joins[-1]["data"]:
             Dataset.open(Path(shards))
             self._blobs.include(Path(shards, SHARD_FOLDER))
-        self._dataset = Dataset(DataIndex.decode(self._blobs.get(charter.data)), lambda b: self._blobs.get(b.digest))
-        learner = Learner(self._spec, self._dataset.index, compute)
-        self._judge, self._layout = Judge(learner, self._dataset), Layout(self._spec.codec, learner.size)
         self._standings = Standings(run=run)
         self.rounds = sorted({*self._tallies, *self._receipts})
         self.measured: list[int] = []  # the rounds whose updates were still there to measure again
+
+    def _work_under(self, digest: str) -> None:
+        """Take up a charter, of which an amended run has several."""
+        charter, self._charter = Charter.decode(self._blobs.get(digest)), digest
+        self._spec = located(charter.spec, self._model)
+        self._dataset = Dataset(DataIndex.decode(self._blobs.get(charter.data)), lambda b: self._blobs.get(b.digest))
+        learner = Learner(self._spec, self._dataset.index, self._compute)
+        self._judge, self._layout = Judge(learner, self._dataset), Layout(self._spec.codec, learner.size)
 
     def _public(self, kind: type[M]) -> Iterator[M]:
         for path in (self._blobs.folder / PUBLIC).glob("[0-9a-f]*"):
@@ -115,6 +119,8 @@ class Audit:
                 yield Fault(number, uid, "its receipt is missing from the log")
             elif not _signed(receipts[uid], self._signer) or receipts[uid].digest != tally.receipts.get(uid):
                 yield Fault(number, uid, "its receipt is not the one that the validator signed and tallied")
+        if tally.charter != self._charter:
+            self._work_under(tally.charter)
         yield from self._check_weights(tally, receipts)
         if tally.base in self._blobs and all(digest in self._blobs for digest in tally.reference):
             yield from self._measure_again(tally, receipts)

@@ -1,52 +1,98 @@
-"""Asking a live subnet for its latest receipts, with no wallet."""
+"""Calling on a live subnet's validators, with no wallet."""
 
 import asyncio
 import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
+from typing import Self
 
 from template import consensus
 from template.chain.client import Chain
 from template.chain.keys import verify
 from template.consensus import Claim
 from template.errors import BadMessage, Setback
-from template.protocol import Receipt, Request, Status
+from template.metagraph import Metagraph
+from template.protocol import Charter, DataIndex, Peer, Receipt, Request, Seal, Status, digest_of
 from template.swarm.identity import Identity
 from template.swarm.link import Link
 
-SECONDS = 20  # for each receipt
+SECONDS = 30  # for each answer
 
 
-async def _receipt(link: Link, claim: Claim, number: int, uid: int) -> Receipt | None:
-    async with asyncio.timeout(SECONDS):
-        while (reply := await link.ask(claim.peer, Request(receipt=(number, uid)), Receipt.MAX_BYTES))[
-            0
-        ] is Status.BUSY:
-            await asyncio.sleep(0.2)
-    if reply[0] is not Status.OK:
-        return None
-    receipt = Receipt.decode(reply[1]).verified(verify, claim.neuron.hotkey)
-    if (receipt.round, receipt.uid) != (number, uid):
-        raise BadMessage("it sent another receipt than the one asked for")
-    return receipt
+class Missing(Setback):
+    pass
 
 
-async def live_receipts(endpoint: str, netuid: int, uid: int | None, number: int | None) -> list[Receipt]:
-    """From the best-ranked validator that has any: of round `number`, or else of its latest sealed round."""
-    async with Chain.connect(endpoint, netuid) as chain:
-        metagraph = await chain.metagraph()
-    uids = [miner.uid for miner in consensus.miners(metagraph) if uid in (None, miner.uid)]
-    failures = []
-    with tempfile.TemporaryDirectory() as folder:
-        async with Link.listen(Identity(Path(folder, "peer.key")), ip_address("127.0.0.1"), 0) as link:
-            link.private_network = chain.is_local
-            for claim in (claim for claim in consensus.claims(metagraph) if claim.has_seal):
-                asked = claim.commitment.round if number is None else number
-                try:
-                    if found := [r for each in uids if (r := await _receipt(link, claim, asked, each))]:
-                        return found
-                    failures.append(f"{claim.peer} has none for round {asked}")
-                except (Setback, BadMessage, TimeoutError) as error:
-                    failures.append(f"{claim.peer}: {str(error) or 'no answer'}")
-    causes = "; ".join(failures) or "no validator has sealed a round"
-    raise Setback(f"No receipts were found ({causes}). Check --uid and --round, or try again in the next round.")
+@dataclass(frozen=True)
+class Visit:
+    metagraph: Metagraph
+    link: Link
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, endpoint: str, netuid: int) -> AsyncIterator[Self]:
+        async with Chain.connect(endpoint, netuid) as chain:
+            metagraph = await chain.metagraph()
+        with tempfile.TemporaryDirectory() as folder:
+            async with Link.listen(Identity(Path(folder, "peer.key")), ip_address("127.0.0.1"), 0) as link:
+                link.private_network = chain.is_local
+                yield cls(metagraph, link)
+
+    @property
+    def claims(self) -> list[Claim]:
+        return consensus.claims(self.metagraph)
+
+    async def ask(self, peer: Peer, request: Request, limit: int) -> bytes:
+        """Raises Setback or BadMessage."""
+        status, body = Status.BUSY, b""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(SECONDS):
+                while status is Status.BUSY:  # which the other side holds back, so there is no need to pause
+                    status, body = await self.link.ask(peer, request, limit)
+        if status is Status.MISSING:
+            raise Missing("it does not have that")
+        if status is not Status.OK:
+            raise Setback(body.decode(errors="replace") or "it gave no answer")
+        return body
+
+    async def _blob(self, peer: Peer, digest: str, limit: int) -> bytes:
+        if digest_of(data := await self.ask(peer, Request(blob=digest), limit)) != digest:
+            raise BadMessage("it sent the wrong bytes")
+        return data
+
+    async def run(self) -> tuple[Charter, DataIndex]:
+        """The charter in force, and its data's index."""
+        for claim in (claim for claim in self.claims if claim.has_seal):
+            with suppress(Setback, BadMessage):
+                seal = Seal.decode(await self._blob(claim.peer, claim.commitment.digest, Seal.MAX_BYTES))
+                charter = Charter.decode(await self._blob(claim.peer, seal.charter, Charter.MAX_BYTES))
+                index = DataIndex.decode(await self._blob(claim.peer, charter.data, DataIndex.MAX_BYTES))
+                return charter.verified(verify, self.metagraph.owner), index
+        raise Setback("No validator showed a run. Check that one is up, or start a run with: waggle run start")
+
+    async def _receipt(self, claim: Claim, number: int, uid: int) -> Receipt | None:
+        try:
+            body = await self.ask(claim.peer, Request(receipt=(number, uid)), Receipt.MAX_BYTES)
+        except Missing:
+            return None
+        receipt = Receipt.decode(body).verified(verify, claim.neuron.hotkey)
+        if (receipt.round, receipt.uid) != (number, uid):
+            raise BadMessage("it sent another receipt than the one asked for")
+        return receipt
+
+    async def receipts(self, uid: int | None, number: int | None) -> list[Receipt]:
+        """From the best-ranked validator that has any: of round `number`, or else of its latest sealed round."""
+        uids, failures = [m.uid for m in consensus.miners(self.metagraph) if uid in (None, m.uid)], []
+        for claim in (claim for claim in self.claims if claim.has_seal):
+            asked = claim.commitment.round if number is None else number
+            try:
+                if found := [receipt for each in uids if (receipt := await self._receipt(claim, asked, each))]:
+                    return found
+                failures.append(f"{claim.peer} has none for round {asked}")
+            except (Setback, BadMessage) as error:
+                failures.append(f"{claim.peer}: {error}")
+        causes = "; ".join(failures) or "no validator has sealed a round"
+        raise Setback(f"No receipts were found ({causes}). Check --uid and --round, or try again in the next round.")

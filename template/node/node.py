@@ -2,8 +2,8 @@
 
 import logging
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,12 +11,15 @@ from template import __version__
 from template.chain.client import Chain
 from template.chain.keys import Wallet, open_wallet
 from template.errors import BadMessage, Setback, WaggleError
-from template.files import sole_use
+from template.files import sole_holder, sole_use
 from template.metagraph import Metagraph, Neuron
 from template.process import refusals, run_until_stopped
 from template.report.logs import start_logging
 from template.settings import Settings, export_hub_token
 from template.storage.blobs import PUBLIC, Blobs
+from template.storage.bucket import Bucket
+from template.storage.mirror import Mirror
+from template.storage.web import Web
 from template.swarm.client import Swarm
 from template.swarm.identity import Identity
 from template.swarm.link import Link, join_address, parse_peers
@@ -48,6 +51,7 @@ class Node:
     swarm: Swarm
     server: Server
     metagraph: Metagraph  # the last one looked at
+    mirror: Mirror | None = None
     stopping: threading.Event = field(default_factory=threading.Event)
 
     @property
@@ -60,6 +64,11 @@ class Node:
         if (neuron := self.metagraph.find(self.wallet.hotkey)) is None:
             raise Setback(f"the hotkey is no longer registered on subnet {self.chain.netuid}; register it again")
         return neuron
+
+    def publish(self, digests: Iterable[str]) -> None:
+        """Copy blobs that this node serves to its bucket, if it has one."""
+        if self.mirror is not None:
+            self.mirror.publish(digests)
 
     async def look(self, block: int | None = None) -> Metagraph:
         """Wait for `block`, and read the metagraph as it stood then. With no block, as it stands now."""
@@ -75,8 +84,8 @@ class Node:
         if ip is None:
             return False
         port = self.settings.external_port or self.settings.port
-        if self.me.address != join_address(ip, port):
-            with surviving("publish this node's address"):
+        with surviving("publish this node's address"):
+            if self.me.address != join_address(ip, port):
                 await self.chain.publish_address(self.wallet, str(ip), port)
         return True
 
@@ -95,27 +104,36 @@ async def start_node(settings: Settings) -> AsyncIterator[Node]:
     endpoint, wallet, device = settings.endpoint, open_wallet(settings), pick_device(settings.device)
     overrides = parse_peers(settings.initial_peers) if settings.initial_peers else {}
     folder = (settings.dir or Path("~/.waggle", str(settings.netuid), wallet.hotkey)).expanduser()
-    with sole_use(folder):
+    async with AsyncExitStack() as stack:
+        stack.enter_context(sole_holder(f"waggle/{settings.netuid}/{wallet.hotkey}", f"the hotkey {wallet.hotkey}"))
+        stack.enter_context(sole_use(folder))
         start_logging(folder, debug=settings.debug, trace=settings.trace)
         identity, blobs = Identity(folder / "peer.key"), _open_blobs(folder, settings)
-        async with Chain.connect(endpoint, settings.netuid) as chain:
-            metagraph = await chain.metagraph()
-            if (me := metagraph.find(wallet.hotkey)) is None:
-                flags = f"--netuid {settings.netuid} -w {settings.wallet_name} -H {settings.wallet_hotkey}"
-                raise WaggleError(f"The hotkey {wallet.hotkey} has no UID. Register: btcli subnets register {flags}")
-            async with Link.listen(identity, settings.ip, settings.port) as link:
-                link.overrides = overrides
-                link.private_network = settings.external_ip is not None and not settings.external_ip.is_global
-                binding, peers = identity.bind(wallet, settings.netuid), PeerMap(settings.netuid, metagraph)
-                server, swarm = Server(binding, peers, blobs), Swarm(link, binding, peers, blobs)
-                await link.serve(server.answer)
-                log.info("Waggle %s: UID %d, peer %s, on %s, in %s", __version__, me.uid, swarm.peer_id, device, folder)
-                node = Node(settings, folder, wallet, identity, chain, swarm, server, metagraph)
-                try:
-                    yield node
-                finally:
-                    node.stopping.set()
-                    log.info("Stopping")
+        chain = await stack.enter_async_context(Chain.connect(endpoint, settings.netuid))
+        if (me := (metagraph := await chain.metagraph()).find(wallet.hotkey)) is None:
+            flags = f"--netuid {settings.netuid} -w {settings.wallet_name} -H {settings.wallet_hotkey}"
+            raise WaggleError(f"The hotkey {wallet.hotkey} has no UID. Register: btcli subnets register {flags}")
+        mirror = None
+        if settings.bucket_name is not None:
+            bucket = await stack.enter_async_context(Bucket.open(settings, f"waggle/{settings.netuid}/{wallet.hotkey}"))
+            mirror = await stack.enter_async_context(Mirror.running(bucket, blobs))
+        web = await stack.enter_async_context(Web.open(settings.private_buckets))
+        link = await stack.enter_async_context(Link.listen(identity, settings.ip, settings.port))
+        link.overrides = overrides
+        link.private_network = chain.is_local or (
+            settings.external_ip is not None and not settings.external_ip.is_global
+        )
+        binding = identity.bind(wallet, settings.netuid, mirror.url if mirror else None)
+        peers = PeerMap(settings.netuid, metagraph)
+        server, swarm = Server(binding, peers, blobs), Swarm(link, binding, peers, blobs, web)
+        await link.serve(server.answer, server.gate)
+        log.info("Waggle %s: UID %d, peer %s, on %s, in %s", __version__, me.uid, swarm.peer_id, device, folder)
+        node = Node(settings, folder, wallet, identity, chain, swarm, server, metagraph, mirror)
+        try:
+            yield node
+        finally:
+            node.stopping.set()
+            log.info("Stopping")
 
 
 def launch(role: str, life: Callable[[Node], Awaitable[None]], argv: Sequence[str]) -> None:

@@ -1,6 +1,7 @@
 """A validator's collection of the updates that were committed for a round."""
 
 import asyncio
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -15,7 +16,8 @@ from template.node.run import Run
 from template.protocol import Commitment, Kind, Manifest, Peer, Verdict
 from template.storage.blobs import round_shelf
 from template.swarm.allreduce import manifest_size
-from template.swarm.client import Swarm, together
+from template.swarm.client import Swarm
+from template.tasks import together
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,12 @@ class Entry:
     peer: Peer | None = None  # set once both keys have vouched for it
     manifest: Manifest | None = None
     digest: str | None = None  # of the manifest's bytes, as committed
+    auxiliary: bool = False
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """If it was refused before any measurement."""
+        return self.outcome.verdict if isinstance(self.outcome, Refusal) else None
 
 
 class Reveal:
@@ -39,8 +47,8 @@ class Reveal:
         committed = []
         for miner in miners:
             with suppress(Refusal, BadMessage):
-                self._commitment(miner)
-                committed.append(miner)
+                if self._commitment(miner).kind is Kind.UPDATE:
+                    committed.append(miner)
         places = standings.places(committed, self._run.spec.scoring.max_screened, self._round.number)
         return {entry.miner.uid: entry for entry in await together(self._entry(m, m.uid in places) for m in miners)}
 
@@ -48,6 +56,8 @@ class Reveal:
         peer = manifest = digest = None
         try:
             commitment = self._commitment(miner)
+            if commitment.kind is Kind.AUXILIARY:
+                return await self._auxiliary(miner, commitment.peer_id)
             if not has_place:
                 raise Refusal(Verdict.SKIPPED, "the round's places were full, so its standing stays as it is")
             async with asyncio.timeout(self._seconds):
@@ -65,20 +75,27 @@ class Reveal:
 
     def _commitment(self, miner: Neuron) -> Commitment:
         commitment = None if miner.commitment is None else Commitment.decode(miner.commitment)
-        if commitment is None or (commitment.kind, commitment.round) != (Kind.UPDATE, self._round.number):
+        if commitment is None or commitment.kind is Kind.SEAL or commitment.round != self._round.number:
             raise Refusal(Verdict.ABSENT, f"it committed no update by block {self._round.commit}")
         return commitment
+
+    async def _auxiliary(self, miner: Neuron, peer_id: str) -> Entry:
+        outcome = Refusal(Verdict.ABSENT, "it is an auxiliary peer, which does not train")
+        with suppress(Refusal):
+            return Entry(miner, outcome, await self._bound_peer(miner, peer_id), auxiliary=True)
+        return Entry(miner, outcome)
 
     async def _bound_peer(self, miner: Neuron, peer_id: str) -> Peer:
         peer, swarm = Peer(uid=miner.uid, peer_id=peer_id, address=miner.address), self._swarm
         if not swarm.peers.is_bound(miner.hotkey, peer_id):
-            await swarm.greet(peer)
+            await swarm.greet(peer, self._seconds / 2)
         if not swarm.peers.is_bound(miner.hotkey, peer_id):
             raise Refusal(Verdict.UNBOUND, f"the peer {peer_id} that it named has not vouched for its hotkey")
         return peer
 
     async def _fetch(self, peer: Peer, digest: str, size: int) -> None:
-        await self._swarm.fetch(digest, size, [peer], self._seconds, round_shelf(self._round.number))
+        shelf, seconds = round_shelf(self._round.number), self._seconds
+        await self._swarm.fetch(digest, size, [peer], seconds, shelf, patience=seconds / 2, wait=True)
 
     async def _manifest(self, miner: Neuron, peer: Peer, digest: str) -> Manifest:
         await self._fetch(peer, digest, manifest_size(self._run.layout))
@@ -95,7 +112,8 @@ class Reveal:
             inner=run.spec.inner,
             parts=len(layout),
         )
-        sizes = map(layout.update.size, layout.counts)
+        sizes, began = [layout.update.size(count) for count in layout.counts], time.monotonic()
         await together(self._fetch(peer, digest, size) for digest, size in zip(manifest.parts, sizes, strict=True))
+        self._swarm.conduct.delivered(peer, sum(sizes), time.monotonic() - began)
         stream = run.dataset.stream(run.spec, self._rows_hash, manifest.signer, number)
         return Submission.of(manifest, stream, self._swarm.blobs.get)

@@ -1,37 +1,115 @@
-"""States as blobs, which is how they are kept for a restart and handed to a late joiner."""
+"""States as blobs, and reaching the state of any seal: after a late start, a restart or a rollback."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import pairwise
 
-from template.averaging.parts import Layout
 from template.averaging.state import BYTES_PER_VALUE, State
-from template.errors import BadMessage
+from template.errors import BadMessage, Setback
+from template.node.node import Node
+from template.node.run import FETCH_BLOCKS, Run
 from template.protocol import Peer, Seal, StateIndex
-from template.storage.blobs import Blobs, round_shelf
-from template.swarm.client import STREAMS, Swarm, together
+from template.spec import Spec
+from template.storage.blobs import PUBLIC, Blobs, round_shelf, step_shelf
+from template.tasks import each
 
-PART_SECONDS = 60
-
-
-def store_state(blobs: Blobs, state: State, round_number: int) -> None:
-    """The index goes last, so whoever has it has the parts."""
-    for part in state.parts():
-        blobs.put(part, round_shelf(round_number))
-    blobs.put(state.index.encode(), round_shelf(round_number))
+REPLAY_ROUNDS = 15  # a state is as many bytes as this many 4-bit averages
+AT_ONCE = 8  # parts, spread over the sources
+log = logging.getLogger(__name__)
 
 
-async def fetch_state(swarm: Swarm, layout: Layout, seal: Seal, sources: Sequence[Peer]) -> State:
-    """The state after `seal`. Parts that are already on disk are not fetched again. Raises Setback or BadMessage."""
-    shelf = round_shelf(seal.round)
-    await swarm.fetch(seal.state_after, StateIndex.MAX_BYTES, sources, PART_SECONDS, shelf)
-    index = StateIndex.decode(swarm.blobs.get(seal.state_after))
-    if len(index.parts) != len(layout):
-        raise BadMessage(f"the sealed state has {len(index.parts)} parts, and the spec's model has {len(layout)}")
-    wanted = zip(index.parts, layout.counts, strict=True)
+def store_state(blobs: Blobs, state: State, shelf: str) -> list[str]:
+    """Returns the digests of its blobs."""
+    return [*(blobs.put(part, shelf) for part in state.parts()), blobs.put(state.index.encode(), shelf)]
 
-    async def take_turns() -> None:
-        for digest, count in wanted:
-            await swarm.fetch(digest, count * BYTES_PER_VALUE, sources, PART_SECONDS, shelf)
 
-    await together(take_turns() for _ in range(STREAMS))
-    return await asyncio.to_thread(State.assemble, layout, index, swarm.blobs.get)
+def step_rounds(spec: Spec) -> int:
+    """The rounds for which averaged parts and anchors are kept."""
+    return max(REPLAY_ROUNDS + 1, 2 * spec.save_every)
+
+
+def is_anchor(seal: Seal, parent: Seal, spec: Spec) -> bool:
+    """Whether validators keep the seal's state for long, and upload it. Every later state can be replayed from it."""
+    return seal.charter != parent.charter or seal.round // spec.save_every != parent.round // spec.save_every
+
+
+def stepped(state: State, seal: Seal, spec: Spec, blobs: Blobs) -> State:
+    """The state after `seal`, whose averaged parts must be here. Raises BadMessage."""
+    after = state.step(map(blobs.get, seal.parts), spec.outer) if seal.roster else state.halted()
+    if (state.hash, after.hash) != (seal.state_before, seal.state_after):
+        raise BadMessage(f"round {seal.round}'s step leads to {after.hash}, and its seal says {seal.state_after}")
+    return after
+
+
+def check_shape(seal: Seal, parts: int) -> None:
+    if len(seal.parts) != parts * bool(seal.roster) or not all(r.start < r.stop <= parts for r in seal.reducers):
+        raise BadMessage(f"the seal of round {seal.round} does not fit the spec's parts")
+
+
+class CatchUp:
+    """Holds two states at most, however far it goes. What it has fetched stays on disk, so another try goes on."""
+
+    def __init__(self, node: Node, run: Run, sources: Sequence[Peer]) -> None:
+        self._swarm, self._blobs, self._run, self._sources = node.swarm, node.blobs, run, list(sources)
+        self._block_time = node.chain.block_time
+
+    async def to(self, seal: Seal) -> State:
+        """Replay from a recent state that is on disk, or fetch the seal's own, or replay from an anchor."""
+        lineage, failure = await self._lineage(seal, REPLAY_ROUNDS, stop_at_held=True), None
+        starts = [lineage] if len(lineage) > 1 and lineage[-1].state_after in self._blobs else []
+        for path in [*starts, [seal]]:
+            try:
+                return await self._replay(path)
+            except (Setback, BadMessage) as error:
+                failure = error
+        lineage = await self._lineage(seal, step_rounds(self._run.spec), stop_at_held=False)
+        anchors = (at for at, pair in enumerate(pairwise(lineage)) if is_anchor(*pair, self._run.spec))
+        if not (anchor := next(anchors, len(lineage) - 1)):
+            raise Setback(f"the state of round {seal.round} cannot be had: {failure}")
+        return await self._replay(lineage[: anchor + 1])
+
+    async def _fetch(self, digest: str, size: int, shelf: str, turn: int = 0) -> None:
+        """Each turn starts with another source. Those that have failed of late come last."""
+        turn %= len(self._sources) or 1
+        sources = sorted(self._sources[turn:] + self._sources[:turn], key=self._swarm.conduct.benched)
+        await self._swarm.fetch(
+            digest, size, sources, FETCH_BLOCKS * self._block_time, shelf, patience=self._block_time
+        )
+
+    async def _lineage(self, seal: Seal, most: int, *, stop_at_held: bool) -> list[Seal]:
+        """The seal and its forebears under the same charter, newest first. Digests vouch for each."""
+        lineage = [seal]
+        with suppress(Setback, BadMessage):
+            while len(lineage) <= most and seal.parent and not (stop_at_held and seal.state_after in self._blobs):
+                await self._fetch(seal.parent, Seal.MAX_BYTES, PUBLIC)
+                if (seal := Seal.decode(self._blobs.get(seal.parent))).charter != lineage[0].charter:
+                    break
+                lineage.append(seal)
+        return lineage
+
+    async def _replay(self, lineage: Sequence[Seal]) -> State:
+        layout, shelf = self._run.layout, round_shelf(lineage[0].round)
+        state = await self._state(lineage[-1], shelf)
+        for seal in reversed(lineage[:-1]):
+            check_shape(seal, len(layout))
+            sizes = [layout.average.size(count) for count in layout.counts]
+            await self._fetch_all(seal.parts, sizes, step_shelf(seal.round))
+            state = await asyncio.to_thread(stepped, state, seal, self._run.spec, self._blobs)
+        if len(lineage) > 1:
+            log.info("Replayed rounds %d to %d", lineage[-2].round, lineage[0].round)
+            await asyncio.to_thread(store_state, self._blobs, state, shelf)
+        return state
+
+    async def _fetch_all(self, digests: Sequence[str], sizes: Sequence[int], shelf: str) -> None:
+        await each(lambda at: self._fetch(digests[at], sizes[at], shelf, turn=at), range(len(digests)), AT_ONCE)
+
+    async def _state(self, seal: Seal, shelf: str) -> State:
+        layout = self._run.layout
+        await self._fetch(seal.state_after, StateIndex.MAX_BYTES, shelf)
+        index = StateIndex.decode(self._blobs.get(seal.state_after))
+        if len(index.parts) != len(layout):
+            raise BadMessage(f"the sealed state has {len(index.parts)} parts, and the spec's model has {len(layout)}")
+        await self._fetch_all(index.parts, [count * BYTES_PER_VALUE for count in layout.counts], shelf)
+        return await asyncio.to_thread(State.assemble, layout, index, self._blobs.get)

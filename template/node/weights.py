@@ -5,6 +5,7 @@ import logging
 from template import consensus
 from template.incentive.standings import Standings
 from template.node.node import Node
+from template.node.run import Run
 from template.report.journal import write_event
 
 ROUNDING = 1e-3  # the chain keeps 16 bits of each weight
@@ -18,10 +19,14 @@ class WeightSetter:
         self._node = node
         self._unconfirmed: list[dict[int, float]] = []
 
-    async def update(self, standings: Standings, window: int, *, wait: bool = False) -> None:
+    async def update(self, run: Run, standings: Standings, *, wait: bool = False) -> None:
         """Set settled weights if they are due. With `wait`, set any as soon as they are due. Raises Setback."""
         node = self._node
-        if node.settings.disable_set_weights or not (standings.counted if wait else standings.settled(window)):
+        if run.charter.ends:
+            standings = Standings(run=run.digest)
+        elif not (standings.counted if wait else standings.settled(run.spec.scoring.window)):
+            return
+        if node.settings.disable_set_weights:
             return
         await node.look()
         due = node.me.weights_set_at + await node.chain.weights_interval()

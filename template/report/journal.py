@@ -30,6 +30,15 @@ def _whole_lines(path: Path, offset: int = 0) -> Iterator[bytes]:
             yield from (line for line in file if line.endswith(b"\n"))
 
 
+def last_lines(path: Path) -> set[bytes]:
+    """Enough of them to cover any one round."""
+    return (
+        {line.rstrip() for line in _whole_lines(path, max(0, path.stat().st_size - (8 << 20)))}
+        if path.exists()
+        else set()
+    )
+
+
 def write_event(folder: Path, event: str, **fields: Any) -> None:
     append_lines(folder / EVENTS_FILE, [json.dumps({"version": 1, "event": event, **fields}).encode()])
 

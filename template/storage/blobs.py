@@ -16,30 +16,46 @@ DATA = "data"  # training shards that were fetched: a cache, from which the leas
 
 
 def round_shelf(number: int) -> str:
-    """For a round's updates, averaged parts and state."""
+    """For a round's updates and state."""
     return f"round-{number:08d}"
 
 
+def step_shelf(number: int) -> str:
+    """For what a catch-up needs, which is kept longer: a round's averaged parts and, now and then, its state."""
+    return f"step-{number:08d}"
+
+
 class Blobs:
-    """Safe to use from several threads."""
+    """A blob lasts as long as any shelf that it is on. Safe to use from several threads."""
 
     def __init__(self, folder: Path, cache_bytes: int = 1 << 30) -> None:
         self.folder, self._cache_bytes = folder, cache_bytes
-        self._lock = threading.Lock()
-        self._paths = {path.name: path for path in sorted(folder.glob("*/[0-9a-f]*"), key=self._lifetime)}
+        self._lock = threading.RLock()
+        self._shelves: dict[str, frozenset[Path]] = {}  # by digest
+        for path in folder.glob("*/[0-9a-f]*"):
+            self._note(path)
         self._cached = OrderedDict((path, path.stat().st_size) for path in (folder / DATA).glob("[0-9a-f]*"))
 
-    @staticmethod
-    def _lifetime(path: Path) -> tuple[bool, str]:
-        """Orders the copies of a blob by how long they will be kept."""
-        return not path.parent.name.startswith("round-"), path.parent.name
+    def _note(self, path: Path) -> None:
+        with self._lock:
+            self._shelves[path.name] = self._shelves.get(path.name, frozenset()) | {path.parent}
+
+    def _forget(self, path: Path) -> None:
+        with self._lock:
+            if left := self._shelves.get(path.name, frozenset()) - {path.parent}:
+                self._shelves[path.name] = left
+            else:
+                self._shelves.pop(path.name, None)
 
     def __contains__(self, digest: str) -> bool:
-        return digest in self._paths
+        return digest in self._shelves
+
+    def path(self, digest: str) -> Path | None:
+        return next((shelf / digest for shelf in self._shelves.get(digest, ())), None)
 
     def size(self, digest: str) -> int | None:
-        with suppress(KeyError, FileNotFoundError):
-            return self._paths[digest].stat().st_size
+        with suppress(FileNotFoundError):
+            return path.stat().st_size if (path := self.path(digest)) else None
         return None
 
     def shelve(self, digest: str, shelf: str) -> bool:
@@ -47,40 +63,39 @@ class Blobs:
         return (data := self.find(digest)) is not None and bool(self.put(data, shelf))
 
     def is_public(self, digest: str) -> bool:
-        return (self.folder / PUBLIC / digest).exists()
+        return self.folder / PUBLIC in self._shelves.get(digest, ())
 
     def include(self, folder: Path) -> None:
         """Also serve the blobs in someone else's folder, which is never changed."""
-        self._paths.update({path.name: path for path in folder.iterdir()})
+        for path in folder.iterdir():
+            self._note(path)
 
     def put(self, data: bytes, shelf: str) -> str:
         path = self.folder / shelf / digest_of(data)
-        if self._paths.get(path.name) != path:
+        if path.parent not in self._shelves.get(path.name, ()):
             write_atomically(path, data)
-            with self._lock:
-                self._paths[path.name] = max(path, self._paths.get(path.name, path), key=self._lifetime)
-                if shelf == DATA:
-                    self._cache(path, len(data))
+            self._note(path)
+            if shelf == DATA:
+                self._cache(path, len(data))
         return path.name
 
     def _cache(self, path: Path, size: int) -> None:
-        self._cached[path] = size
-        while len(self._cached) > 1 and sum(self._cached.values()) > self._cache_bytes:
-            (oldest, _) = self._cached.popitem(last=False)
-            oldest.unlink(missing_ok=True)
-            if self._paths.get(oldest.name) == oldest:
-                del self._paths[oldest.name]
+        with self._lock:
+            self._cached[path] = size
+            while len(self._cached) > 1 and sum(self._cached.values()) > self._cache_bytes:
+                (oldest, _) = self._cached.popitem(last=False)
+                self._forget(oldest)
+                oldest.unlink(missing_ok=True)
 
     def find(self, digest: str) -> bytes | None:
         """The blob, or None if it is not here or was damaged on disk."""
-        if (path := self._paths.get(digest)) is None:
-            return None
-        with suppress(FileNotFoundError):
-            if digest_of(data := path.read_bytes()) == digest:
-                with self._lock, suppress(KeyError):
-                    self._cached.move_to_end(path)
-                return data
-        self._paths.pop(digest, None)
+        while (path := self.path(digest)) is not None:
+            with suppress(FileNotFoundError):
+                if digest_of(data := path.read_bytes()) == digest:
+                    with self._lock, suppress(KeyError):
+                        self._cached.move_to_end(path)
+                    return data
+            self._forget(path)
         return None
 
     def get(self, digest: str) -> bytes:
@@ -88,10 +103,10 @@ class Blobs:
             raise WaggleError(f"The blob {digest} in {self.folder} is missing or damaged. Check the disk and restart.")
         return data
 
-    def drop_rounds_before(self, number: int) -> None:
-        old = {shelf for shelf in self.folder.glob("round-*") if shelf.name < round_shelf(max(0, number))}
-        with self._lock:
-            for digest in [digest for digest, path in self._paths.items() if path.parent in old]:
-                del self._paths[digest]
-        for shelf in old:
-            shutil.rmtree(shelf)
+    def drop_before(self, first_kept: str) -> None:
+        """Remove the numbered shelves of its kind that come before `first_kept`."""
+        for shelf in self.folder.glob(f"{first_kept.partition('-')[0]}-*"):
+            if shelf.name < first_kept:
+                for path in shelf.iterdir():
+                    self._forget(path)
+                shutil.rmtree(shelf)

@@ -2,20 +2,24 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+import secrets
+import time
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 
 from template.averaging.parts import Layout
 from template.errors import BadMessage, Setback
 from template.protocol import Manifest, Member, Peer, Reducer, Seal, digest_of
-from template.storage.blobs import round_shelf
-from template.swarm.client import Swarm, together
+from template.storage.blobs import round_shelf, step_shelf
+from template.swarm.client import Source, Swarm
+from template.tasks import together
 
 log = logging.getLogger(__name__)
 
 
-def share_parts(peers: Sequence[Peer], parts: int) -> tuple[Reducer, ...]:
-    """Give each peer an even run of the parts."""
-    cuts = [parts * place // max(1, len(peers)) for place in range(len(peers) + 1)]
+def share_parts(peers: Sequence[Peer], parts: int, bandwidths: Sequence[float]) -> tuple[Reducer, ...]:
+    """Give each peer a run of the parts, in proportion to its bandwidth."""
+    cuts = [0, *(round(parts * below / sum(bandwidths)) for below in accumulate(bandwidths))]
     shares = zip(peers, cuts, cuts[1:], strict=False)
     return tuple(Reducer(peer=peer, start=start, stop=stop) for peer, start, stop in shares if start < stop)
 
@@ -25,59 +29,86 @@ def manifest_size(layout: Layout) -> int:
     return 1024 + 70 * len(layout)
 
 
+class WrongAverage(BadMessage):
+    """The roster's updates do not average to what was sealed."""
+
+
 class AllReduce:
     """One node's part in one seal's all-reduce, which has `seconds` in all.
 
     Every part is checked against the seal. So a dead or lying peer costs time, never correctness: the part comes
-    from the sealing validator or another reducer instead, which counts as a repair.
+    from one of the `validators`, the sealer first, or from another reducer instead, which counts as a repair.
     """
 
-    def __init__(self, swarm: Swarm, layout: Layout, seal: Seal, sealer: Peer, seconds: float) -> None:
-        self._swarm, self._layout, self._seal, self._sealer, self._seconds = swarm, layout, seal, sealer, seconds
-        self._shelf = round_shelf(seal.round)
+    def __init__(self, swarm: Swarm, layout: Layout, seal: Seal, validators: Sequence[Peer], seconds: float) -> None:
+        self._swarm, self._layout, self._seal, self._validators = swarm, layout, seal, validators
+        self._seconds, self._began = seconds, time.monotonic()
+        self._others = [reducer.peer for reducer in seal.reducers if reducer.peer.peer_id != swarm.peer_id]
         self.reduced: list[int] = []
         self.repairs = 0
+        self.wrong = False  # whether this node has found the sealed average to be wrong
 
-    async def run(self) -> None:
-        """Leave every averaged part of the seal among this node's blobs. Raises Setback."""
+    async def run(self, *, check_all: bool = False, publish: Callable[[Iterable[str]], None] = lambda _: None) -> None:
+        """Leave every averaged part of the seal among this node's blobs. Raises Setback.
+
+        With `check_all`, as for a validator that did not seal, every part is averaged here and none is taken on trust.
+        """
         seal, me = self._seal, self._swarm.peer_id
-        missing = {index for index, digest in enumerate(seal.parts) if digest not in self._swarm.blobs}
-        others = [reducer.peer for reducer in seal.reducers if reducer.peer.peer_id != me]
+        mine = [i for r in seal.reducers if r.peer.peer_id == me for i in range(r.start, r.stop)]
         # Calling every reducer lets them fetch from a member behind NAT.
-        greetings = asyncio.ensure_future(together(self._swarm.greet(peer) for peer in others))
+        greetings = asyncio.ensure_future(together(self._swarm.greet(peer) for peer in self._others))
         try:
-            mine = {i for r in seal.reducers if r.peer.peer_id == me for i in range(r.start, r.stop)}
-            if mine & missing:
-                await self._reduce(sorted(mine & missing))
-            await together(self._gather(index, others) for index in missing.difference(self.reduced))
+            if indices := range(len(seal.parts)) if check_all else mine:
+                await self._reduce(indices, lambda index: index in mine, publish)
+            await together(self._gather(index) for index in range(len(seal.parts)))
         finally:
             greetings.cancel()
 
-    async def _fetch(self, digest: str, size: int, sources: Sequence[Peer], share_of_time: float) -> None:
-        source = await self._swarm.fetch(digest, size, sources, self._seconds * share_of_time, self._shelf)
-        self.repairs += source not in (None, sources[0])
+    async def test_reducers(self) -> None:
+        """Ask each reducer for one of its parts at random, which benches those that lie or stall."""
 
-    async def _reduce(self, indices: list[int]) -> None:
+        async def test(reducer: Reducer) -> None:
+            index = secrets.choice(range(reducer.start, reducer.stop))
+            await self._swarm.test(reducer.peer, self._seal.parts[index], self._average_size(index), self._seconds / 2)
+
+        await together(map(test, self._seal.reducers))
+
+    def _average_size(self, index: int) -> int:
+        return self._layout.average.size(self._layout.counts[index])
+
+    async def _fetch(self, digest: str, size: int, sources: Sequence[Peer], shelf: str, due: float) -> Source | None:
+        """The first source has until the share `due` of the phase is over, before others are asked as well."""
+        spent, seconds = time.monotonic() - self._began, self._seconds
+        patience, left = max(seconds * due - spent, seconds / 8), max(seconds - spent, seconds / 2)
+        source = await self._swarm.fetch(digest, size, sources, left, shelf, patience=patience, wait=True)
+        self.repairs += source not in (None, sources[0])
+        return source
+
+    async def _reduce(
+        self, indices: Sequence[int], is_mine: Callable[[int], bool], publish: Callable[[Iterable[str]], None]
+    ) -> None:
         try:
             manifests = await together(self._collect(member, indices) for member in self._seal.roster)
             for index in indices:
                 await asyncio.to_thread(self._average, index, manifests)
-                self.reduced.append(index)
+                if is_mine(index):
+                    self.reduced.append(index)
+                    publish([self._seal.parts[index]])
+        except WrongAverage as error:
+            self.wrong = True
+            log.critical("%s SEALED A WRONG AVERAGE in round %d: %s", self._validators[0], self._seal.round, error)
         except (Setback, BadMessage) as error:
-            log.error("Could not reduce this node's parts, so they come from %s: %s", self._sealer, error)
+            log.error("Could not average this node's parts, so they come from %s: %s", self._validators[0], error)
 
-    async def _collect(self, member: Member, indices: list[int]) -> Manifest:
-        layout, sources = self._layout, [member.peer, self._sealer]
-        source = await self._swarm.fetch(
-            member.manifest, manifest_size(layout), sources, self._seconds / 6, self._shelf
-        )
-        if source == self._sealer:  # no use waiting for that member again
-            self.repairs, sources = self.repairs + 1, [self._sealer]
+    async def _collect(self, member: Member, indices: Sequence[int]) -> Manifest:
+        layout, sources, shelf = self._layout, [member.peer, *self._validators], round_shelf(self._seal.round)
+        if await self._fetch(member.manifest, manifest_size(layout), sources, shelf, 1 / 8) in self._validators:
+            sources = list(self._validators)  # no use waiting for that member again
         manifest = Manifest.decode(self._swarm.blobs.get(member.manifest))
         if len(manifest.parts) != len(layout):
-            raise BadMessage(f"the sealed manifest of {member.peer} has the wrong number of parts")
+            raise WrongAverage(f"the manifest of {member.peer} has the wrong number of parts")
         await together(
-            self._fetch(manifest.parts[index], layout.update.size(layout.counts[index]), sources, 1 / 3)
+            self._fetch(manifest.parts[index], layout.update.size(layout.counts[index]), sources, shelf, 1 / 3)
             for index in indices
         )
         return manifest
@@ -86,10 +117,10 @@ class AllReduce:
         blobs, scales = self._swarm.blobs, [member.scale for member in self._seal.roster]
         data = self._layout.reduce(index, (blobs.get(manifest.parts[index]) for manifest in manifests), scales)
         if digest_of(data) != self._seal.parts[index]:
-            raise BadMessage(f"the average of part {index} is not the one that {self._sealer} sealed")
-        blobs.put(data, self._shelf)
+            raise WrongAverage(f"its roster's updates do not average to its part {index}")
+        blobs.put(data, step_shelf(self._seal.round))
 
-    async def _gather(self, index: int, others: Sequence[Peer]) -> None:
-        owner = next((r.peer for r in self._seal.reducers if r.start <= index < r.stop), self._sealer)
-        sources = list(dict.fromkeys([owner, self._sealer, *others]))
-        await self._fetch(self._seal.parts[index], self._layout.average.size(self._layout.counts[index]), sources, 0.6)
+    async def _gather(self, index: int) -> None:
+        owner = [reducer.peer for reducer in self._seal.reducers if reducer.start <= index < reducer.stop]
+        sources, shelf = [*owner, *self._validators, *self._others], step_shelf(self._seal.round)
+        await self._fetch(self._seal.parts[index], self._average_size(index), sources, shelf, 0.6)

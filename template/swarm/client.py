@@ -2,42 +2,53 @@
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
-from collections.abc import Coroutine, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
 
 from template.errors import BadMessage, Setback
 from template.protocol import Binding, Peer, Receipt, Request, Status, digest_of
 from template.storage.blobs import Blobs
+from template.storage.web import NotYet, Web
+from template.swarm.conduct import Conduct
 from template.swarm.link import Link, Unreachable
 from template.swarm.peers import PeerMap
 
 STREAMS = 4  # at once, to each peer
-PAUSE = 0.25  # seconds before asking again
+MAX_ROUTES = 16  # tried for one blob
+PAUSE = 0.1  # seconds before asking again; it doubles each time, up to 2
 log = logging.getLogger(__name__)
-T = TypeVar("T")
+
+Source = Peer | str  # a peer, or the base URL of a bucket
 
 
 class Unavailable(Setback):
     """No source gave what was asked for."""
 
 
-async def together(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like `asyncio.gather`, but the first failure cancels the rest."""
-    tasks = [asyncio.create_task(job) for job in jobs]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+@dataclass(frozen=True)
+class Route:
+    source: Source
+    url: str | None  # None for the peer itself
 
 
 class Swarm:
-    def __init__(self, link: Link, binding: Binding, peers: PeerMap, blobs: Blobs) -> None:
-        self.link, self.peers, self.blobs = link, peers, blobs
-        self.peer_id = binding.peer_id
+    def __init__(self, link: Link, binding: Binding, peers: PeerMap, blobs: Blobs, web: Web | None = None) -> None:
+        self.link, self.peers, self.blobs, self.web = link, peers, blobs, web
+        self.peer_id, self.conduct = binding.peer_id, Conduct()
         self._binding = binding
         self._streams: defaultdict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(STREAMS))
+
+    def take_traffic(self) -> dict[str, int]:
+        """The bytes moved since the last call."""
+        traffic = {"bytes_sent": self.link.bytes_sent, "bytes_received": self.link.bytes_received}
+        self.link.bytes_sent = self.link.bytes_received = 0
+        if self.web is not None:
+            traffic["bucket_bytes_received"], self.web.bytes_received = self.web.bytes_received, 0
+        return traffic
 
     async def greet(self, peer: Peer, seconds: float = 10) -> bool:
         """Swap bindings. It also opens the connection over which a node behind NAT is called back."""
@@ -52,54 +63,135 @@ class Swarm:
             return False
         return True
 
-    async def fetch(self, digest: str, size: int, sources: Sequence[Peer], seconds: float, shelf: str) -> Peer | None:
-        """Put the blob on `shelf`, and return the source that gave it, or None if it was already here.
+    async def fetch(
+        self,
+        digest: str,
+        size: int,
+        sources: Sequence[Source],
+        seconds: float,
+        shelf: str,
+        *,
+        patience: float | None = None,
+        wait: bool = False,
+    ) -> Source | None:
+        """Put the blob on `shelf` within `seconds`, and return the source that gave it, or None if it was here.
 
-        `size` is the most bytes that it may have. Each source in turn gets `seconds`, which includes waiting for a
-        blob that it does not have yet. Raises Unavailable, or BadMessage if the blob is known to be larger.
+        `size` is the most bytes that it may have. Sources are asked in order, each peer before its bucket. The next
+        is asked as well once one has failed or has had `patience` seconds, so one that stalls holds nothing up. With
+        `wait`, a source may not have the blob yet. Raises Unavailable, or BadMessage if it is known to be larger.
         """
         if (held := self.blobs.size(digest)) is not None:
             if held > size:  # a peer can name any blob that it knows this node to have
                 raise BadMessage(f"blob {digest[:12]} has {held} bytes, where at most {size} belong")
             if await asyncio.to_thread(self.blobs.shelve, digest, shelf):
                 return None
-        failures = []
-        for peer in (source for source in sources if source.peer_id != self.peer_id):
-            try:
-                data = await self._request(peer, Request(blob=digest), size, seconds)
-                if digest_of(data) != digest:
-                    raise BadMessage("it sent the wrong bytes")
-            except (Setback, BadMessage) as error:
-                failures.append(f"{peer}: {error}")
-                continue
-            if failures:
-                log.warning("Fetched %s from %s instead of %s", digest[:12], peer, "; ".join(failures))
-            await asyncio.to_thread(self.blobs.put, data, shelf)
-            return peer
+        routes = islice(self._routes(sources), MAX_ROUTES)
+        source, data = await self._race(digest, size, routes, seconds, patience or seconds / 6, wait)
+        await asyncio.to_thread(self.blobs.put, data, shelf)
+        return source
+
+    async def test(self, peer: Peer, digest: str, size: int, seconds: float) -> None:
+        """See whether a peer serves a blob that it should. One that does not is benched."""
+        with suppress(Unavailable):
+            await self._race(digest, size, iter([Route(peer, None)]), seconds, seconds, wait=True)
+
+    def _routes(self, sources: Sequence[Source]) -> Iterator[Route]:
+        asked = {self.peer_id}
+        for source in sources:
+            if isinstance(source, str):
+                yield Route(source, source)
+            elif source.peer_id not in asked:
+                asked.add(source.peer_id)
+                yield Route(source, None)
+                if url := source.bucket or self.peers.bucket(source.peer_id):
+                    yield Route(source, url)
+
+    async def _race(
+        self, digest: str, size: int, routes: Iterator[Route], seconds: float, patience: float, wait: bool
+    ) -> tuple[Source, bytes]:
+        asking: dict[asyncio.Task[bytes], tuple[Route, float]] = {}
+        failures, deadline = [], time.monotonic() + seconds
+
+        def blame(route: Route, began: float, cause: object) -> None:
+            failures.append(f"{route.source}: {cause}")
+            if isinstance(route.source, Peer) and route.url is None and not isinstance(cause, NotYet):
+                spent = time.monotonic() - began
+                self.conduct.failed(
+                    route.source, f"failed to send {digest[:12]} ({size} bytes) in {spent:.1f} s: {cause}"
+                )
+
+        try:
+            while (left := deadline - time.monotonic()) > 0:
+                if route := next(routes, None):
+                    asking[asyncio.create_task(self._blob(route, digest, size, wait))] = route, time.monotonic()
+                if not asking:
+                    break
+                timeout = min(left, patience) if route else left
+                done, _ = await asyncio.wait(asking, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    route, began = asking.pop(task)
+                    try:
+                        return route.source, task.result()
+                    except (Setback, BadMessage) as error:
+                        blame(route, began, error)
+        finally:
+            for task, (route, began) in asking.items():
+                if not task.cancel():
+                    task.exception()  # it ended along with the winner, and is not worth a warning from asyncio
+                elif time.monotonic() - began >= min(patience, seconds) * 0.99:
+                    blame(route, began, "it was too slow")
         raise Unavailable(f"blob {digest[:12]} could not be fetched ({'; '.join(failures[:3]) or 'no source'})")
+
+    async def _blob(self, route: Route, digest: str, size: int, wait: bool) -> bytes:
+        if isinstance(route.source, Peer) and route.url is None:
+            data = await self._request(route.source, Request(blob=digest), size, wait)
+        else:
+            data = await self._download(f"{route.url}/{digest}", size, wait)
+        if digest_of(data) != digest:
+            raise BadMessage(f"it sent {len(data)} wrong bytes")
+        return data
+
+    async def _download(self, url: str, size: int, wait: bool) -> bytes:
+        if self.web is None:
+            raise Unavailable("this node reads no buckets")
+        tries = 0
+        while True:
+            try:
+                return await self.web.get(url, size)
+            except NotYet:
+                if not wait and tries >= 2:
+                    raise
+            await _pause(tries := tries + 1)
 
     async def receipt(self, validator: Peer, round_number: int, uid: int, seconds: float) -> Receipt:
         """Not yet verified. Raises Setback or BadMessage."""
-        request = Request(receipt=(round_number, uid))
-        return Receipt.decode(await self._request(validator, request, Receipt.MAX_BYTES, seconds))
-
-    async def _request(self, peer: Peer, request: Request, size: int, seconds: float) -> bytes:
-        patient, last = request.model_copy(update={"wait": min(10, seconds)}), "no answer"
         try:
-            async with asyncio.timeout(seconds), self._streams[peer.uid]:
-                while True:
-                    try:
-                        status, body = await self.link.ask(peer, patient, size)
-                    except Unreachable:
-                        if peer.address is not None:
-                            raise
-                        last = "it has no address and has not called"
-                    else:
-                        if status is Status.OK:
-                            return body
-                        last = f"it answered {status.name}"
-                        if status is Status.STRANGER and await self.greet(peer):
-                            continue
-                    await asyncio.sleep(PAUSE)
-        except TimeoutError as error:
-            raise Unavailable(f"nothing came in {seconds:.0f} s ({last})") from error
+            async with asyncio.timeout(seconds):
+                body = await self._request(validator, Request(receipt=(round_number, uid)), Receipt.MAX_BYTES, True)
+        except (TimeoutError, Unreachable) as error:
+            raise Unavailable(f"{validator} sent no receipt") from error
+        return Receipt.decode(body)
+
+    async def _request(self, peer: Peer, request: Request, size: int, wait: bool) -> bytes:
+        """With `wait`, it goes on until it is cancelled."""
+        request, tries = request.model_copy(update={"wait": 10 * wait}), 0
+        async with self._streams[peer.uid]:
+            while True:
+                try:
+                    status, body = await self.link.ask(peer, request, size)
+                except Unreachable:
+                    if peer.address is not None or not wait:  # otherwise it may yet call
+                        raise
+                else:
+                    if status is Status.OK:
+                        return body
+                    if status is Status.STRANGER and not tries and await self.greet(peer):
+                        tries += 1
+                        continue
+                    if not wait and (status is not Status.BUSY or tries >= 3):
+                        raise NotYet(f"it answered {status.name}")
+                await _pause(tries := tries + 1)
+
+
+async def _pause(tries: int) -> None:
+    await asyncio.sleep(min(2, PAUSE * 2 ** min(tries, 5)))

@@ -33,9 +33,11 @@ class Identity:
         """The same bytes every time, unlike a hotkey's signature."""
         return self._key.sign(data)
 
-    def bind(self, wallet: Wallet, netuid: int) -> Binding:
+    def bind(self, wallet: Wallet, netuid: int, bucket: str | None = None) -> Binding:
         vouching = self.sign(_vouched(netuid, wallet.hotkey)).hex()
-        binding = Binding(signer=wallet.hotkey, netuid=netuid, peer_id=self.peer_id, peer_signature=vouching)
+        binding = Binding(
+            signer=wallet.hotkey, netuid=netuid, peer_id=self.peer_id, peer_signature=vouching, bucket=bucket
+        )
         return binding.signed(wallet.sign)
 
 

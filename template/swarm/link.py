@@ -15,6 +15,7 @@ from hivemind.utils.multiaddr import Multiaddr
 
 from template.errors import BadMessage, Setback, WaggleError
 from template.protocol import VERSION, Peer, Request, Status
+from template.swarm.gate import Gate
 from template.swarm.identity import Identity
 
 PROTOCOL = f"/waggle/{VERSION}"
@@ -22,11 +23,14 @@ REQUEST_HEADER = struct.Struct(">I")  # length
 REPLY_HEADER = struct.Struct(">BI")  # status, length
 REQUEST_SECONDS = 10
 REPLY_SECONDS = 600
+BUSY_SECONDS = 1  # that a refusal is held back, which slows a flood more than it slows anyone honest
+START_SECONDS = 60
+STARTS = 3  # tries for a daemon that is slow to start
 log = logging.getLogger(__name__)
 
 IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 Handler = Callable[[str, Request], Awaitable[tuple[Status, bytes]]]
-_BROKEN = (P2PDaemonError, OSError, asyncio.IncompleteReadError, RuntimeError)  # uvloop's closed pipe is the last
+_BROKEN = (P2PDaemonError, OSError, EOFError, RuntimeError)  # uvloop's closed pipe is the last
 
 
 class Unreachable(Setback):
@@ -61,22 +65,13 @@ def _check_free(ip: IPAddress, port: int) -> None:
             ) from error
 
 
-class Link:
-    def __init__(self, p2p: P2P) -> None:
-        self._p2p = p2p
-        self.bytes_sent = self.bytes_received = 0
-        self.overrides: dict[str, Multiaddr] = {}
-        self.private_network = False  # whether published addresses may lead off the public internet
-
-    @classmethod
-    @asynccontextmanager
-    async def listen(cls, identity: Identity, ip: IPAddress, port: int) -> AsyncIterator[Self]:
-        _check_free(ip, port)
-        # Two peers that dial each other at once from their listening ports get one TCP connection with two clients,
-        # and the handshake fails. Dialling from fresh ports avoids that.
-        os.environ["LIBP2P_TCP_REUSEPORT"] = "false"
+async def _start_daemon(identity: Identity, ip: IPAddress, port: int) -> P2P:
+    # Two peers that dial each other at once from their listening ports get one TCP connection with two clients,
+    # and the handshake fails. Dialling from fresh ports avoids that.
+    os.environ["LIBP2P_TCP_REUSEPORT"] = "false"
+    for _ in range(STARTS):
         try:
-            p2p = await P2P.create(
+            return await P2P.create(
                 host_maddrs=[_multiaddr(ip, port)],
                 identity_path=str(identity.path),
                 check_if_identity_free=False,  # that check starts a second daemon, with port mapping on
@@ -85,14 +80,50 @@ class Link:
                 auto_nat=False,
                 nat_port_map=False,
                 use_relay=False,
-                startup_timeout=60,
+                startup_timeout=START_SECONDS,
             )
-        except P2PDaemonError as error:
-            raise WaggleError(f"hivemind's p2p daemon did not start: {error}") from error
+        except _BROKEN as error:
+            log.warning("The p2p daemon did not start: %s", cause := error)
+            await asyncio.sleep(1)
+    raise Setback(f"hivemind's p2p daemon did not start in {STARTS} tries ({cause}). Check the machine's load")
+
+
+async def _stop_daemon(p2p: P2P) -> None:
+    with suppress(ProcessLookupError):
+        p2p._child.kill()  # it keeps nothing, and one that is frozen would ignore a gentler signal
+    await p2p.shutdown()
+
+
+class Link:
+    def __init__(self, p2p: P2P) -> None:
+        self._p2p = p2p
+        self._on_stream: Callable[..., Awaitable[None]] | None = None
+        self.bytes_sent = self.bytes_received = 0
+        self.overrides: dict[str, Multiaddr] = {}
+        self.private_network = False  # whether published addresses may lead off the public internet
+
+    @classmethod
+    @asynccontextmanager
+    async def listen(cls, identity: Identity, ip: IPAddress, port: int) -> AsyncIterator[Self]:
+        _check_free(ip, port)
+        link = cls(await _start_daemon(identity, ip, port))
+        keeper = asyncio.create_task(link._keep_daemon(identity, ip, port))
         try:
-            yield cls(p2p)
+            yield link
         finally:
-            await p2p.shutdown()
+            keeper.cancel()
+            await _stop_daemon(link._p2p)
+
+    async def _keep_daemon(self, identity: Identity, ip: IPAddress, port: int) -> None:
+        while True:
+            await self._p2p._child.wait()
+            await asyncio.sleep(0.2)  # pm2 signals the daemon along with the neuron, which is then about to stop
+            log.warning("The p2p daemon died, so it is started again")
+            with suppress(Setback, *_BROKEN):
+                await self._p2p.shutdown()
+                self._p2p = await _start_daemon(identity, ip, port)
+                if self._on_stream is not None:
+                    await self._p2p.add_binary_stream_handler(PROTOCOL, self._on_stream)
 
     async def public_ip(self) -> IPAddress | None:
         """A public address of this machine's own, if it has one."""
@@ -119,20 +150,49 @@ class Link:
         writer.close()
         return True
 
-    async def serve(self, handler: Handler) -> None:
+    async def serve(self, handler: Handler, gate: Gate) -> None:
         async def on_stream(info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             with closing(writer), suppress(*_BROKEN):
+                async with gate.entering(peer_id := info.peer_id.to_base58()) as admitted:
+                    if admitted:
+                        await self._answer(lambda request: handler(peer_id, request), reader, writer)
+                        return
+                await asyncio.sleep(BUSY_SECONDS)
+                await self._reply(writer, Status.BUSY, b"")
+                await asyncio.sleep(BUSY_SECONDS)
+
+        self._on_stream = on_stream
+        await self._p2p.add_binary_stream_handler(PROTOCOL, on_stream)
+
+    async def _answer(
+        self,
+        handler: Callable[[Request], Awaitable[tuple[Status, bytes]]],
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+    ) -> None:
+        """The caller closes first. A close from this side resets the stream, which can overtake the reply."""
+
+        async def respond() -> None:
+            with suppress(*_BROKEN):
                 try:
-                    request = await asyncio.wait_for(self._read_request(reader), REQUEST_SECONDS)
-                    status, body = await handler(info.peer_id.to_base58(), request)
+                    status, body = await handler(Request.decode(raw))
                 except BadMessage as error:
                     status, body = Status.MALFORMED, str(error).encode()[:200]
-                async with asyncio.timeout(REPLY_SECONDS):
-                    await self._send(writer, REPLY_HEADER.pack(status, len(body)), body)
-                    # The caller closes first. A close from this side resets the stream, which can overtake the reply.
-                    await reader.read(1)
+                await self._reply(writer, status, body)
 
-        await self._p2p.add_binary_stream_handler(PROTOCOL, on_stream)
+        async with asyncio.timeout(REQUEST_SECONDS):
+            (size,) = REQUEST_HEADER.unpack(await self._read(reader, REQUEST_HEADER.size))
+            if size > Request.MAX_BYTES:
+                return
+            raw = await self._read(reader, size)
+        responding = asyncio.create_task(respond())
+        try:
+            await asyncio.wait_for(reader.read(1), REPLY_SECONDS)
+        finally:
+            responding.cancel()  # a caller that has hung up needs no answer
+
+    async def _reply(self, writer: asyncio.StreamWriter, status: Status, body: bytes) -> None:
+        await self._send(writer, REPLY_HEADER.pack(status, len(body)), body)
 
     async def ask(self, peer: Peer, request: Request, limit: int) -> tuple[Status, bytes]:
         """Raises Unreachable, or BadMessage for a reply of more than `limit` bytes, before reading it."""
@@ -150,12 +210,6 @@ class Link:
         except _BROKEN as error:
             log.debug("%s: %s", peer, error)
             raise Unreachable("it cannot be reached") from error
-
-    async def _read_request(self, reader: asyncio.StreamReader) -> Request:
-        (size,) = REQUEST_HEADER.unpack(await self._read(reader, REQUEST_HEADER.size))
-        if size > Request.MAX_BYTES:
-            raise BadMessage(f"a request has at most {Request.MAX_BYTES} bytes")
-        return Request.decode(await self._read(reader, size))
 
     async def _read(self, reader: asyncio.StreamReader, size: int) -> bytes:
         data = await reader.readexactly(size)

@@ -18,6 +18,8 @@ from template.protocol import DataIndex
 from template.settings import Compute
 from template.spec import Spec
 from template.training.batches import collate
+from template.training.fusing import fuse_layers, has_plain_head
+from template.training.loss import SummedLoss, token_losses
 from template.training.model import blocks, build_model, embedding_ids
 from template.training.optimizers import learning_rate, make_optimizers
 from template.training.sharded import laid_out_like, whole
@@ -34,14 +36,23 @@ class Halted(Exception):
 
 @dataclass(frozen=True)
 class Losses:
-    """Each row's summed loss, in nats, and how many tokens it counts."""
+    """The loss of each trained token in nats, row after row, and how many of them each row has."""
 
-    sums: NDArray[np.float64]
+    each: NDArray[np.float64]
     tokens: NDArray[np.int64]
+
+    def by_row(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Add up a value for each token into one for each row."""
+        rows = np.repeat(np.arange(len(self.tokens)), self.tokens)
+        return np.bincount(rows, values, len(self.tokens)).astype(np.float64)
+
+    @property
+    def sums(self) -> NDArray[np.float64]:
+        return self.by_row(self.each)
 
     @property
     def mean(self) -> float:
-        return float(self.sums.sum() / self.tokens.sum())
+        return float(self.each.mean())
 
 
 def pick_device(name: str) -> torch.device:
@@ -60,6 +71,8 @@ class Learner:
         self.spec, self.micro_batch, self.halt = spec, compute.micro_batch, threading.Event()
         self.device = pick_device(compute.device)
         self.model = build_model(spec, data)
+        self._plain_head = has_plain_head(self.model)
+        fuse_layers(self.model)
         if compute.gradient_checkpointing:
             self.model.activation_checkpointing_enable({"use_reentrant": False})
         if compute.compile:
@@ -88,6 +101,12 @@ class Learner:
     def named(self, weights: Tensor) -> dict[str, Tensor]:
         """Views of a flat vector, by parameter name."""
         return {name: weights[span].view(parameter.shape) for name, parameter, span in self._spans()}
+
+    def flat(self, named: Mapping[str, Tensor]) -> Tensor:
+        """The reverse of `named`. Raises WaggleError for a checkpoint of another model."""
+        if {name: value.shape for name, value in named.items()} != {n: p.shape for n, p in self.parameters.items()}:
+            raise WaggleError("The checkpoint does not fit the model. Use the transformers and peft that wrote it.")
+        return torch.cat([named[name].flatten() for name in self.parameters])
 
     @torch.no_grad()
     def weights(self) -> Tensor:
@@ -138,12 +157,28 @@ class Learner:
             raise Halted
 
     def _token_losses(self, rows: Sequence[Row]) -> Tensor:
-        """The loss of each trained token, row after row. The head sees no other position, which saves its cost."""
+        """The loss of each trained token, row after row; in training, they may come summed.
+
+        The head sees no other position, which saves its cost. It is replaced rather than called afterwards, since
+        under FSDP its weight is whole only within the model's own forward pass.
+        """
         self._check_halt()
         batch, head = collate(rows, self.device), self.model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, inputs: inputs[0].flatten(0, 1)[None, batch.places]):
-            logits = self._forward(input_ids=batch.tokens, position_ids=batch.positions, use_cache=False).logits
-        return cross_entropy(logits.squeeze(0).float(), batch.labels, reduction="none")
+        project = head.forward
+
+        def trained_only(hidden: Tensor) -> Tensor:
+            hidden = hidden.flatten(0, 1)[batch.places]
+            if not self._plain_head:
+                return project(hidden[None])  # type: ignore[no-any-return]
+            fused = SummedLoss.apply if torch.is_grad_enabled() else token_losses
+            return fused(hidden, head.weight, batch.labels).reshape(1, -1, 1)
+
+        head.forward = trained_only
+        try:
+            out: Tensor = self._forward(input_ids=batch.tokens, position_ids=batch.positions, use_cache=False).logits
+        finally:
+            head.forward = project
+        return out.flatten() if self._plain_head else cross_entropy(out[0].float(), batch.labels, reduction="none")
 
     def _micro_batches(self, rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
         return (rows[at : at + self.micro_batch] for at in range(0, len(rows), self.micro_batch))
@@ -170,21 +205,18 @@ class Learner:
         self.micro_batch = failed // 2
         log.warning("Out of memory: the micro-batch is halved to %d rows", self.micro_batch)
 
-    def _row_sums(self, rows: Sequence[Row]) -> list[float]:
-        sums = []
-        for some in self._micro_batches(rows):
-            losses = self._token_losses(some).double().cpu()
-            sums += [float(row.sum()) for row in losses.split([row.targets for row in some])]
-        return sums
+    def _row_losses(self, rows: Sequence[Row]) -> list[Tensor]:
+        batches = self._micro_batches(rows)
+        return [each for b in batches for each in self._token_losses(b).cpu().split([row.targets for row in b])]
 
     @torch.no_grad()
     def losses(self, rows: Sequence[Row]) -> Losses:
         """Always in fp32: scoring rests on small differences between them."""
         self.model.eval()
         order = np.argsort([len(row) for row in rows], kind="stable")  # rows of a length need no padding
-        sums = np.empty(len(rows))
-        sums[order] = self._fitting_memory(lambda: self._row_sums([rows[at] for at in order]), len(rows))
-        return Losses(sums, np.array([row.targets for row in rows]))
+        found = self._fitting_memory(lambda: self._row_losses([rows[at] for at in order]), len(rows))
+        each = torch.cat([found[at] for at in np.argsort(order)]).double().numpy()
+        return Losses(each, np.array([row.targets for row in rows]))
 
     def _backward(self, rows: Sequence[Row], weight: float) -> Tensor:
         """Add the gradient of the rows' summed loss times `weight`, and return that loss."""

@@ -65,16 +65,17 @@ class RankLearner(Learner):
             raise WaggleError(f"Out of memory under FSDP. Restart with --neuron.micro_batch {max(1, failed // 2)}.")
         super()._shrink(failed)
 
-    def _row_sums(self, rows: Sequence[Row]) -> list[float]:
-        sums = torch.zeros(len(rows), dtype=torch.float64)
-        mine = sums[self._rank :: self._ranks]
+    def _row_losses(self, rows: Sequence[Row]) -> list[Tensor]:
+        each = torch.zeros(sum(row.targets for row in rows))
+        by_row = list(each.split([row.targets for row in rows]))
         forward, self._forward = self._forward, self.model  # DDP has no part in a pass without gradients
         try:
-            mine.copy_(torch.tensor(super()._row_sums(rows)[: len(mine)], dtype=torch.float64))
+            for mine, found in zip(by_row[self._rank :: self._ranks], super()._row_losses(rows), strict=False):
+                mine.copy_(found)
         finally:
             self._forward = forward
-        dist.all_reduce(sums)
-        return sums.tolist()
+        dist.all_reduce(each)
+        return by_row
 
     def _gradient(self, rows: Sequence[Row], weight: float) -> Tensor:
         weight *= self._ranks  # both kinds of parallelism take the mean over ranks

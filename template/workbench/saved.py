@@ -4,10 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import torch
-from torch import Tensor
-
-from template.errors import WaggleError
 from template.report.journal import node_folder
 from template.settings import Compute
 from template.storage.blobs import Blobs
@@ -17,13 +13,6 @@ from template.training.dataset import Dataset
 from template.training.inputs import located
 from template.training.learner import Learner
 from template.training.tokenizers import stored_tokenizer
-
-
-def flat_weights(checkpoint: Path, learner: Learner) -> Tensor:
-    stored = read_group(checkpoint, "weights")
-    if {name: value.shape for name, value in stored.items()} != {n: p.shape for n, p in learner.parameters.items()}:
-        raise WaggleError(f"{checkpoint} does not fit its spec's model. Use the transformers and peft that wrote it.")
-    return torch.cat([stored[name].flatten() for name in learner.parameters])
 
 
 @dataclass(frozen=True)
@@ -40,7 +29,7 @@ class Saved:
         about = read_about(path)
         dataset = kept_inputs(Blobs(folder / "blobs"), about.spec)
         learner = Learner(located(about.spec, compute.model), dataset.index, compute)
-        learner.load(flat_weights(path, learner))
+        learner.load(learner.flat(read_group(path, "weights")))
         return cls(about, dataset, learner)
 
     def tokenizer(self) -> Any:

@@ -24,7 +24,6 @@ from template.training.dataset import Dataset
 from template.training.inputs import find_data, pin
 from template.training.job import inner_steps
 from template.training.ranks import make_learner
-from template.workbench.saved import flat_weights
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +46,7 @@ class Solo:
         self._step = about.round * spec.inner.steps + about.extra_steps
         keep_inputs(Blobs(folder / "blobs"), dataset)
         if last:
-            self._learner.load(flat_weights(last, self._learner))
+            self._learner.load(self._learner.flat(read_group(last, "weights")))
             self._learner.recall(read_group(last, "memory"))
             log.info("Resuming from %s", last.name)
         else:

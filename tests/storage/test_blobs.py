@@ -7,7 +7,7 @@ def test_a_blob_lasts_as_long_as_its_longest_shelf(tmp_path):
     blobs.put(b"renewed", round_shelf(10))
     blobs.put(b"renewed", round_shelf(2))
     blobs.put(b"public", PUBLIC)
-    blobs.drop_rounds_before(3)
+    blobs.drop_before(round_shelf(3))
     for view in (blobs, Blobs(tmp_path)):
         assert [view.find(digest) for digest in (old, renewed, public)] == [None, b"renewed", b"public"]
         assert view.is_public(public) and not view.is_public(renewed)

@@ -39,6 +39,7 @@ class Rules(BaseModel, frozen=True):
     weights_interval: int = 100
     serving_interval: int = 50
     min_weights: int = 1
+    weights_version: int = 0
     commit_reveal: bool = False
 
 
@@ -70,7 +71,7 @@ class Ledger:
     history: dict[int, tuple[Slot, ...]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for block in range(self.finalized, self.head + 1):
+        for block in range(max(0, self.head + 1 - self.rules.history), self.head + 1):
             self.history.setdefault(block, tuple(self.slots))
 
     @property
@@ -166,9 +167,10 @@ class Ledger:
         _require(last == 0 or self.head - last >= self.rules.weights_interval, error)
         return uid
 
-    def _set_weights(self, hotkey: str, dests: list[int], weights: list[int], **_: int) -> None:
+    def _set_weights(self, hotkey: str, dests: list[int], weights: list[int], version_key: int, **_: int) -> None:
         _require(not self.rules.commit_reveal, "CommitRevealEnabled")
         uid = self._due(hotkey, "SettingWeightsTooFast")
+        _require(version_key >= self.rules.weights_version, "IncorrectWeightVersionKey")
         _require(len(dests) == len(weights), "WeightVecNotEqualSize")
         _require(len(set(dests)) == len(dests), "DuplicateUids")
         _require(all(dest < len(self.slots) for dest in dests), "UidVecContainInvalidOne")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -27,7 +28,10 @@ class LocalChain:
         self.ledger = ledger
         self.endpoint = ""
         self.quorum = 1  # blocks do not hurry until this many clients have connected
-        self._clients: set[ServerConnection] = set()
+        self.on_block: list[Callable[[bool], None]] = []  # told whether it had calls, before any client hears of it
+        self.clients: set[ServerConnection] = set()
+        self._silenced: set[ServerConnection] = set()
+        self._stalled_until = 0.0
         self._waiting: set[ServerConnection] = set()
         self._all_waiting = asyncio.Event()
         self._next_block = asyncio.Event()
@@ -55,32 +59,38 @@ class LocalChain:
                 error = str(rejection)
             outcome.set_result((self.ledger.head, error))
         self.ledger.close_block()
+        for listener in self.on_block:
+            listener(bool(pool))
         self._waiting.clear()
         self._all_waiting.clear()
         self._next_block.set()
         self._next_block = asyncio.Event()
 
+    def stall(self, seconds: float) -> None:
+        """Make no block for a while. The connections that are open stay open, and are never answered again."""
+        self._silenced, self._stalled_until = set(self.clients), time.monotonic() + seconds
+
     async def _keep_time(self) -> None:
         while True:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._all_waiting.wait(), self.ledger.rules.block_time)
-            await asyncio.sleep(MIN_BLOCK_SECONDS)
+            await asyncio.sleep(max(MIN_BLOCK_SECONDS, self._stalled_until - time.monotonic()))
             self.make_block()
 
     def _hurry_if_idle(self) -> None:
-        if len(self._clients) >= self.quorum:
+        if len(self.clients) >= self.quorum:
             self.quorum = 1
-            if self._waiting >= self._clients:
+            if self._waiting >= self.clients:
                 self._all_waiting.set()
 
     async def _idle_until(self, client: ServerConnection, done: Callable[[], bool]) -> None:
         while not done():
-            self._waiting.add(client)
+            self._waiting |= {client} - self._silenced
             self._hurry_if_idle()
             await self._next_block.wait()
 
     async def _session(self, client: ServerConnection) -> None:
-        self._clients.add(client)
+        self.clients.add(client)
         answers: set[asyncio.Task[None]] = set()
         try:
             with suppress(ConnectionClosed):
@@ -90,7 +100,7 @@ class LocalChain:
         finally:
             for task in answers:
                 task.cancel()
-            self._clients.discard(client)
+            self.clients.discard(client)
             self._hurry_if_idle()
 
     async def _answer(self, client: ServerConnection, request: dict[str, Any]) -> None:
@@ -99,7 +109,8 @@ class LocalChain:
         except Rejected as rejection:
             reply = {"error": str(rejection)}
         with suppress(ConnectionClosed):
-            await client.send(json.dumps({"id": request["id"], **reply}))
+            if client not in self._silenced:
+                await client.send(json.dumps({"id": request["id"], **reply}))
 
     async def _call(self, client: ServerConnection, method: str, *params: Any) -> Any:
         ledger = self.ledger

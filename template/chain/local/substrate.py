@@ -9,7 +9,7 @@ from typing import Any
 
 import bittensor as bt
 from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import ConnectionClosed, WebSocketException
+from websockets.exceptions import ConnectionClosed, InvalidURI, WebSocketException
 
 from template.errors import WaggleError
 
@@ -29,9 +29,12 @@ class LocalSubstrate:
     async def connect(self) -> None:
         url = self.endpoint.replace(SCHEME, "ws://")
         try:
-            self._socket = await connect(url, ping_interval=None, proxy=None, max_size=None, open_timeout=60)
-        except (OSError, ValueError, WebSocketException) as error:
+            self._socket = await connect(url, ping_interval=None, proxy=None, max_size=None, close_timeout=1)
+        except (ConnectionRefusedError, ValueError, InvalidURI) as error:
+            # A devnet never comes back on the same port, so a neuron must not wait for it.
             raise WaggleError(f"No devnet answers at {self.endpoint}. Start one with: waggle devnet") from error
+        except WebSocketException as error:
+            raise bt.RpcConnectionError(str(error)) from error
         self._reader = asyncio.create_task(self._read())
 
     async def close(self) -> None:
@@ -59,8 +62,8 @@ class LocalSubstrate:
             reply = {}
         finally:
             del self._replies[number]
-        if not reply:  # a devnet never comes back on the same port, so a neuron must not wait for it
-            raise WaggleError(f"The devnet at {self.endpoint} has stopped. Start it again with: waggle devnet")
+        if not reply:
+            raise bt.RpcConnectionError("the devnet closed the connection")
         if "error" in reply:
             raise bt.ChainError(reply["error"], name=reply["error"].partition(":")[0])
         return reply["result"]

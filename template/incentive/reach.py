@@ -1,0 +1,31 @@
+"""Whether it was the miners or the validator that failed in a round."""
+
+from collections.abc import Container, Mapping
+from enum import Enum, auto
+
+from template.protocol import Verdict
+
+STALE_ROUNDS = 2
+
+
+class Reach(Enum):
+    GOOD = auto()
+    CUT_OFF = auto()  # the validator neither seals nor counts the round
+    FORKED = auto()  # it seals, so that the miners come over to its state, and holds their old one against no one
+
+
+def reach(refused: Mapping[int, Verdict | None], proven: Container[int], streak: int, window: int) -> Reach:
+    """`refused` has each miner's verdict from the reveal, if any, and `streak` the rounds in a row that were not GOOD.
+
+    Proven miners could act this out to keep their standings without working. So it is believed for a few rounds only,
+    unless the validator reaches no one at all.
+    """
+    tried = {uid: verdict for uid, verdict in refused.items() if verdict not in (Verdict.ABSENT, Verdict.SKIPPED)}
+    counted = [verdict for uid, verdict in tried.items() if uid in proven] or list(tried.values())
+    lost = (Verdict.WITHHELD, Verdict.UNBOUND)
+    believed = streak < window or all(verdict in lost for verdict in tried.values())
+    if believed and 2 * sum(verdict in lost for verdict in counted) > len(counted):
+        return Reach.CUT_OFF
+    if streak < STALE_ROUNDS and 2 * counted.count(Verdict.STALE) > len(counted):
+        return Reach.FORKED
+    return Reach.GOOD

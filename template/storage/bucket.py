@@ -1,0 +1,104 @@
+"""One operator's own S3 bucket, under one prefix."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import aiohttp
+from aiobotocore.config import AioConfig
+from aiobotocore.session import get_session
+from botocore.exceptions import BotoCoreError, ClientError
+
+from template.errors import Setback, WaggleError
+from template.settings import Storage
+
+PIECE_BYTES = 16 << 20  # of a multipart upload. S3 takes 10,000 of them, and R2 wants them all of one size.
+UPLOADS = 4  # objects at once, each one piece at a time
+CURES = {
+    "InvalidAccessKeyId": "Check BUCKET_KEY_ID",
+    "SignatureDoesNotMatch": "Check BUCKET_SECRET",
+    "AccessDenied": "Let the key list, write and delete in the bucket",
+    "NoSuchBucket": "Check --bucket.name",
+}
+CONFIG = AioConfig(
+    retries={"mode": "standard", "max_attempts": 3},  # with backoff
+    connect_timeout=10,
+    read_timeout=60,
+    # R2 and older MinIO refuse the checksum trailers that botocore would add. Readers check digests anyway.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """The server's own words are left out: they can quote the key."""
+    try:
+        yield
+    except ClientError as error:
+        code = str(error.response["Error"].get("Code"))[:40]
+        raise Setback(f"the bucket refused ({code}). {CURES.get(code, 'Check the bucket and its keys')}") from error
+    except (BotoCoreError, aiohttp.ClientError, TimeoutError) as error:
+        raise Setback(f"the bucket cannot be used ({type(error).__name__}). Check --bucket.endpoint") from error
+
+
+class Bucket:
+    """Every method raises Setback. No name can reach an object outside the prefix."""
+
+    def __init__(self, client: Any, settings: Storage, prefix: str) -> None:
+        self._client, self._name, self._prefix = client, settings.bucket_name, f"{prefix}/"
+        self.url = f"{settings.bucket_url}/{prefix}"
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, settings: Storage, prefix: str) -> AsyncIterator[Self]:
+        """Only the given key is used, so that botocore never goes looking for another."""
+        if settings.bucket_key_id is None or settings.bucket_secret is None:
+            raise WaggleError("No bucket is set. Fill in the BUCKET_ lines that .env.example shows.")
+        async with get_session().create_client(
+            "s3",
+            endpoint_url=settings.bucket_endpoint,
+            region_name=settings.bucket_region,
+            aws_access_key_id=settings.bucket_key_id.get_secret_value(),
+            aws_secret_access_key=settings.bucket_secret.get_secret_value(),
+            config=CONFIG,
+        ) as client:
+            yield cls(client, settings, prefix)
+
+    def _object(self, name: str) -> dict[str, Any]:
+        return {"Bucket": self._name, "Key": self._prefix + name}
+
+    async def put(self, name: str, data: bytes) -> None:
+        with _explained():
+            await self._client.put_object(Body=data, **self._object(name))
+
+    async def upload(self, name: str, path: Path) -> None:
+        with _explained(), path.open("rb") as file:
+            if path.stat().st_size <= PIECE_BYTES:
+                await self.put(name, await asyncio.to_thread(file.read))
+            else:
+                await self._upload_pieces(name, file)
+
+    async def _upload_pieces(self, name: str, file: BinaryIO) -> None:
+        begun = await self._client.create_multipart_upload(**self._object(name))
+        upload, pieces = self._object(name) | {"UploadId": begun["UploadId"]}, list[dict[str, Any]]()
+        try:
+            while data := await asyncio.to_thread(file.read, PIECE_BYTES):
+                sent = await self._client.upload_part(Body=data, PartNumber=len(pieces) + 1, **upload)
+                pieces.append({"ETag": sent["ETag"], "PartNumber": len(pieces) + 1})
+            await self._client.complete_multipart_upload(MultipartUpload={"Parts": pieces}, **upload)
+        except BaseException:  # pieces that are left behind are billed, and no listing shows them
+            with suppress(Setback), _explained():
+                await asyncio.wait_for(self._client.abort_multipart_upload(**upload), 5)
+            raise
+
+    async def names(self) -> list[str]:
+        with _explained():
+            pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._name, Prefix=self._prefix)
+            return [o["Key"].removeprefix(self._prefix) async for page in pages for o in page.get("Contents", ())]
+
+    async def delete(self, name: str) -> None:
+        with _explained():
+            await self._client.delete_object(**self._object(name))

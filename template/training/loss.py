@@ -1,0 +1,55 @@
+"""The output head and the cross-entropy as one operation, which holds the logits of only a few tokens at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+LOGITS = {"cpu": 1 << 22, "cuda": 1 << 27}  # at once
+
+
+def _log_probabilities(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """For each run of tokens in turn, in fp32."""
+    pieces = -(-len(hidden) * len(weight) // LOGITS[hidden.device.type])
+    length = -(-len(hidden) // max(1, pieces)) or 1
+    # For a wide head, oneDNN is up to twice as fast as the BLAS that torch would pick.
+    onednn = hidden.is_cpu and torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu")
+    for start in range(0, len(hidden), length):
+        some = hidden[start : start + length]
+        logits = linear(some.to_mkldnn(), weight).to_dense() if onednn else linear(some, weight)
+        yield slice(start, start + length), logits.log_softmax(1, torch.float32)
+
+
+def token_losses(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    """`hidden` is [tokens, width] and `weight` [vocabulary, width]. There is no gradient."""
+    losses = hidden.new_empty(len(labels), dtype=torch.float32)
+    for some, logs in _log_probabilities(hidden, weight):
+        losses[some] = -logs.gather(1, labels[some, None])[:, 0]
+    return losses
+
+
+class SummedLoss(torch.autograd.Function):
+    """The sum of `token_losses`. Its gradients are found on the way forward, so no logit is kept or made twice."""
+
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        total, to_hidden = hidden.new_zeros((), dtype=torch.float32), torch.empty_like(hidden)
+        to_weight = torch.zeros_like(weight) if context.needs_input_grad[1] else None
+        for some, logs in _log_probabilities(hidden.detach(), weight.detach()):
+            right = logs.gather(1, labels[some, None])
+            total -= right.sum()
+            slopes = logs.exp_().scatter_(1, labels[some, None], right.expm1())
+            to_hidden[some] = slopes @ weight
+            if to_weight is not None and torch.is_autocast_enabled(hidden.device.type):
+                to_weight += slopes.T @ hidden[some]
+            elif to_weight is not None:
+                to_weight.addmm_(slopes.T, hidden[some])
+        context.slopes = to_hidden, to_weight
+        return total
+
+    @staticmethod
+    def backward(context: Any, outer: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (to_hidden, to_weight), context.slopes = context.slopes, None
+        return to_hidden.mul_(outer), None if to_weight is None else to_weight.mul_(outer), None
