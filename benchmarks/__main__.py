@@ -1,11 +1,13 @@
 """`python -m benchmarks NAME --json`. Progress goes to standard error; the last line of output is the result."""
 
+import tempfile
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from template.cli.common import DataOption, JsonOption, RoundsOption, RunOption, print_figures
-from template.process import refusals
+from template.process import refusals, run_until_stopped
 from template.spec import load_spec
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, no_args_is_help=True)
@@ -47,6 +49,20 @@ def cheats(
     spec = load_spec(run)
     usual_seeds, usual_rounds = ([1, 2], 8) if spec.model.lora else ([1, 2, 3, 4], 12)
     print_figures(compare(spec, data, seed or usual_seeds, rounds or usual_rounds, late), as_json)
+
+
+@app.command()
+def chaos(
+    seed: Annotated[int, typer.Option(min=0)] = 1,
+    rounds: Annotated[int, typer.Option(min=1, help="Rounds with faults.")] = 32,
+    dir: Annotated[Path | None, typer.Option(help="A new folder in which to keep the devnet.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Real processes under kills, freezes, cut links, lying reducers and chain stalls."""
+    from benchmarks.chaos import survive
+
+    with tempfile.TemporaryDirectory() as scratch:
+        print_figures(run_until_stopped(survive((dir or Path(scratch)).resolve(), seed, rounds)) or {}, as_json)
 
 
 with refusals():

@@ -11,6 +11,12 @@ if [ ! -f ".venv/sdk-source/bittensor-$sdk.tar.gz" ]; then
   pip download -qq --disable-pip-version-check --no-deps --no-binary bittensor "bittensor==$sdk" -d .venv/sdk-source
 fi
 
+if [ ! -x .venv/tools/bin/minio ]; then
+  conda=$(command -v micromamba || command -v mamba || command -v conda) ||
+    { echo "Error: the tests take MinIO from conda-forge. Install micromamba, and run this again." >&2; exit 78; }
+  "$conda" create -qy -p "$PWD/.venv/tools" --override-channels -c conda-forge minio-server >/dev/null
+fi
+
 ruff check .
 ruff format --check .
 mypy

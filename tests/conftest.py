@@ -1,4 +1,6 @@
+import asyncio
 import json
+import logging
 import os
 import sysconfig
 from contextlib import ExitStack
@@ -14,7 +16,9 @@ from template.spec import load_spec
 from template.training.dataset import Dataset
 from template.training.prepare.pipeline import Recipe, prepare
 from tests.hub import standin_hub
-from tests.kit import TINY_SPEC, make_learner
+from tests.kit import TINY_SPEC, local_chain, make_learner
+from tests.minio import running_minio
+from tests.net import Net
 from tests.pretrained import RECORDS, make_pretrained
 
 settings.register_profile(
@@ -101,3 +105,27 @@ def answers_folder(tmp_path_factory, pretrained):
     recipe = Recipe(str(pretrained), "Q: {question} A:", "answer", max_length=64)
     prepare([folder / "in.jsonl"], folder / "shards", recipe)
     return folder / "shards"
+
+
+@pytest.fixture(scope="session")
+def quick_spec(spec):
+    return spec.changed(
+        rounds=40, inner={"steps": 6}, scoring={"fresh_rows": 24, "own_rows": 24, "validation_rows": 16}
+    )
+
+
+@pytest.fixture
+async def net(wallets, neuron_flags, tmp_path, data_folder, monkeypatch, caplog):
+    monkeypatch.setattr("template.node.node.start_logging", lambda *_, **__: None)
+    caplog.set_level(logging.INFO)
+    async with local_chain(wallets[:7], validators=(1, 2), block_time=2, serving_interval=1) as local:
+        yield (net := Net(local, neuron_flags, tmp_path, wallets, data_folder))
+        for task in net.tasks.values():
+            task.cancel()
+        await asyncio.gather(*net.tasks.values(), return_exceptions=True)
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    with running_minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -45,6 +46,12 @@ def make_learner(spec, dataset, *flags):
 def waggle(*args, env=None, launcher=()):
     command = [sys.executable, *launcher, "-m", "template.cli", *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=900, env=os.environ | (env or {}))
+
+
+def tool(name):
+    found = shutil.which(name, path=f"{sys.prefix}/tools/bin:{os.environ['PATH']}")
+    assert found, f"{name} is missing. scripts/test.sh installs it."
+    return found
 
 
 def succeeded(done):

@@ -50,7 +50,7 @@ def test_any_json_is_a_message_or_refused(message, data):
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(b"[" * 4000, "malformed"), (b" " * 5000, "limit"), (b'{"version": 2}', "upgrade"), (b'{"wait": NaN}', "wait")],
+    [(b"[" * 4000, "malformed"), (b" " * 50_000, "limit"), (b'{"version": 2}', "upgrade"), (b'{"wait": NaN}', "wait")],
 )
 def test_a_refusal_names_its_cause(data, cause):
     with pytest.raises(BadMessage, match=cause):
@@ -74,7 +74,11 @@ def test_another_hotkeys_signature_does_not_count(manifest, wallets):
 
 
 def test_a_message_from_before_a_field_was_added_still_verifies(wallets):
-    fields = dict.fromkeys(("run", "state_before", "state_after"), DIGEST) | {"start_block": 1, "round": 0, "steps": 0}
+    fields = dict.fromkeys(("run", "charter", "state_before", "state_after"), DIGEST) | {
+        "start_block": 1,
+        "round": 0,
+        "steps": 0,
+    }
     fields |= {"parent": None, "signer": wallets[0].hotkey}
     content = b"waggle/Seal/" + json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
     old = json.dumps(fields | {"signature": wallets[0].sign(content).hex()}).encode()

@@ -6,32 +6,37 @@ from typing import Annotated
 
 import typer
 
-from template.cli.common import DataOption, RoundsOption, RunOption, console
+from template.cli.common import DataOption, RoundsOption, console
 from template.process import run_until_stopped
 from template.spec import load_spec
 
 
 def devnet(
-    dir: Annotated[Path | None, typer.Option(help="A new folder for everything; devnet-DATE-TIME if unset.")] = None,
-    run: RunOption = "demo",
+    dir: Annotated[Path | None, typer.Option(help="A new folder, or a devnet's to resume; else devnet-DATE.")] = None,
+    run: Annotated[
+        str | None, typer.Option(metavar="SPEC", help="A TOML file or a shipped run; demo if unset.")
+    ] = None,
     data: DataOption = None,
-    miners: Annotated[int, typer.Option(min=0, max=64, help="Honest miners.")] = 3,
-    validators: Annotated[int, typer.Option(min=1, max=8)] = 1,
+    miners: Annotated[int | None, typer.Option(min=0, max=64, help="Honest miners; 3 if unset.")] = None,
+    validators: Annotated[int | None, typer.Option(min=1, max=8, help="1 if unset.")] = None,
     rounds: RoundsOption = None,
     cheat: Annotated[list[str] | None, typer.Option(metavar="NAME", help="One more miner, which cheats.")] = None,
-    ranks: Annotated[int, typer.Option(min=1, max=64, help="Run the first miner as this many torchrun ranks.")] = 1,
-    block_time: Annotated[float, typer.Option(min=0.1, help="The most seconds that a block takes.")] = 12.0,
+    ranks: Annotated[int | None, typer.Option(min=1, max=64, help="Run the first miner as torchrun ranks.")] = None,
+    block_time: Annotated[
+        float | None, typer.Option(min=0.1, help="The most seconds for a block; 12 if unset.")
+    ] = None,
 ) -> None:
     """Run a whole subnet on this machine, one process for each neuron."""
-    spec = load_spec(run)
+    spec = load_spec(run) if run else None
 
-    from template.devnet.subnet import Plan, run_devnet
+    from template.devnet.plan import Plan
+    from template.devnet.subnet import run_devnet
     from template.devnet.summary import show
 
     folder = (dir or Path(time.strftime("devnet-%Y%m%d-%H%M%S"))).resolve()
-    cheats = [name.lower() for name in cheat or []]
-    plan = Plan(folder, spec, data, miners, validators, rounds or spec.rounds, cheats, block_time, ranks)
-    summary = run_until_stopped(run_devnet(plan, out := console()))
+    cast = {"miners": miners, "validators": validators, "cheats": tuple(map(str.lower, cheat)) if cheat else None}
+    plan = Plan.settle(folder, spec=spec, data=data and data.resolve(), ranks=ranks, block_time=block_time, **cast)
+    summary = run_until_stopped(run_devnet(folder, plan, rounds or plan.spec.rounds, out := console()))
     if summary is None:
         out.print("Stopped, with every neuron.")
         raise typer.Exit(130)

@@ -1,7 +1,7 @@
 """Cheating miners. Run one with: python -m template.devnet.cheats NAME ACCOMPLICE_HOTKEY ACCOMPLICE_PEER_ID FLAGS."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from neurons.miner import Miner
@@ -32,10 +32,11 @@ class Withholder(Miner):
 
 
 class BadReducer(Miner):
-    """Trains honestly, and serves wrong bytes for every blob of a round but its own update."""
+    """Trains honestly and, while `lying`, serves wrong bytes for every blob of a round but its own update."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, lying: Callable[[], bool] = lambda: True) -> None:
         super().__init__(node)
+        self._lying = lying
         self._own: set[str] = set()
         node.server.read = self._read
 
@@ -46,7 +47,8 @@ class BadReducer(Miner):
     def _read(self, digest: str) -> bytes | None:
         blobs = self.node.blobs
         data = blobs.find(digest)
-        return data if data is None or digest in self._own or blobs.is_public(digest) else bytes(len(data))
+        honest = digest in self._own or blobs.is_public(digest) or not self._lying()
+        return data if data is None or honest else bytes(len(data))
 
 
 CHEATS = (*STRATEGIES, "impostor", "withhold", "bad-reducer")

@@ -7,8 +7,9 @@ import socket
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
+import psutil
 from pydantic import BaseModel
 
 from template.settings import Compute, Settings
@@ -41,39 +42,64 @@ def reserved_port() -> Iterator[int]:
         yield holder.getsockname()[1]
 
 
+def is_up(member: Member) -> bool:
+    """Whether a neuron runs in the member's folder, whoever started it."""
+    with suppress(OSError, ValueError, psutil.Error):
+        process = psutil.Process(int((member.dir / "pid").read_text()))
+        return process.status() != psutil.STATUS_ZOMBIE and str(member.dir) in process.cmdline()
+    return False
+
+
+def signal_group(process: asyncio.subprocess.Process, number: int) -> None:
+    """Signal a neuron and its daemon."""
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, number)
+
+
 async def _stop(process: asyncio.subprocess.Process) -> None:
-    with suppress(ProcessLookupError, TimeoutError):
-        process.terminate()
-        await asyncio.wait_for(process.wait(), GRACE_SECONDS)
     if process.returncode is None:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        with suppress(ProcessLookupError, TimeoutError):
+            process.terminate()
+            await asyncio.wait_for(process.wait(), GRACE_SECONDS)
+    if process.returncode is None:
+        signal_group(process, signal.SIGKILL)
         await process.wait()
 
 
-@asynccontextmanager
-async def running(members: Sequence[Member]) -> AsyncIterator[list[asyncio.subprocess.Process]]:
-    """Start each member in a session of its own, and stop them all on the way out."""
-    # The operator's settings for a live subnet must not reach these neurons, from the environment or from `.env`.
+def _environment() -> dict[str, str]:
+    """The operator's settings for a live subnet must not reach these neurons, from the environment or from `.env`."""
     own = Compute.model_fields  # but how this machine trains holds for them too
     settings = {name for field, names in Settings.names("variables").items() if field not in own for name in names}
     environment = {name: value for name, value in os.environ.items() if name.upper() not in settings}
-    environment |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_WAIT_POLICY": "PASSIVE"}  # neurons share the cores
-    processes: list[asyncio.subprocess.Process] = []
-    try:
-        for member in members:
-            with (member.dir / OUTPUT_FILE).open("ab") as output:
-                process = await asyncio.create_subprocess_exec(
-                    *member.argv,
-                    stdin=asyncio.subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    cwd=member.dir,
-                    env=environment,
-                    start_new_session=True,
-                )
-            processes.append(process)
-            member.pid = process.pid
-        yield processes
-    finally:
-        await asyncio.gather(*map(_stop, processes))
+    return environment | {"GLOO_SOCKET_IFNAME": "lo", "OMP_WAIT_POLICY": "PASSIVE"}  # neurons share the cores
+
+
+class Crew:
+    """Each member's latest process, in a session of its own."""
+
+    def __init__(self) -> None:
+        self.processes: dict[str, asyncio.subprocess.Process] = {}  # by name
+
+    @classmethod
+    @asynccontextmanager
+    async def running(cls, members: Sequence[Member]) -> AsyncIterator[Self]:
+        crew = cls()
+        try:
+            for member in members:
+                await crew.start(member)
+            yield crew
+        finally:
+            await asyncio.gather(*map(_stop, crew.processes.values()))
+
+    async def start(self, member: Member) -> None:
+        with (member.dir / OUTPUT_FILE).open("ab") as output:
+            process = await asyncio.create_subprocess_exec(
+                *member.argv,
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=member.dir,
+                env=_environment(),
+                start_new_session=True,
+            )
+        self.processes[member.name], member.pid = process, process.pid

@@ -1,16 +1,21 @@
 """Watching a devnet while it runs."""
 
 import asyncio
-from collections.abc import Sequence
+import sys
+import time
+from collections.abc import Iterator, Sequence
 
 from rich.console import Console
 from rich.progress import Progress
 
 from template.chain.local.server import LocalChain
-from template.devnet.processes import OUTPUT_FILE, Member
+from template.devnet.plan import NETUID
+from template.devnet.processes import OUTPUT_FILE, Crew, Member, is_up
 from template.errors import Setback
 from template.report.journal import read_events
 from template.report.logs import as_text
+
+RETURN_SECONDS = 120  # for a validator to be started again, when none is up
 
 
 def _last_words(member: Member) -> str:
@@ -18,37 +23,48 @@ def _last_words(member: Member) -> str:
     return f"{as_text(lines[-1]) if lines else 'no output'} (see {member.dir / OUTPUT_FILE})"
 
 
-async def watch(
-    members: Sequence[Member],
-    processes: Sequence[asyncio.subprocess.Process],
-    local: LocalChain,
-    rounds: int,
-    console: Console,
-) -> None:
-    """Print a line for each round until every neuron has ended. Raises Setback if every validator dies."""
-    validators = [member for member in members if member.role == "validator"]
+def invitation(endpoint: str) -> str:
+    chain = f"--netuid {NETUID} --subtensor.chain_endpoint {endpoint} --wallet.name NAME --wallet.hotkey HOTKEY"
+    listen = "--axon.ip 127.0.0.1 --axon.external_ip 127.0.0.1 --axon.port 8091"
+    return (
+        "To attach a neuron of your own (neurons/validator.py works alike, with its own hotkey and port):\n"
+        f"  waggle register {chain}\n"
+        f"  pm2 start neurons/miner.py --interpreter {sys.executable} -- {chain} {listen}"
+    )
+
+
+def _round_lines(validators: Sequence[Member], after: int) -> Iterator[tuple[int, str]]:
+    events = {event["round"]: event for member in reversed(validators) for event in read_events(member.dir, "round")}
+    for number, event in sorted(item for item in events.items() if item[0] > after):
+        loss = "unknown" if event["loss"] is None else f"{event['loss']:.4f}"
+        yield number, f"Round {number}: loss {loss}, state {event['state_hash'][:12]}, roster {event['roster']}"
+
+
+async def watch(members: Sequence[Member], crew: Crew, local: LocalChain, rounds: range, console: Console) -> None:
+    """Print a line for each round until every neuron has ended, those that were started again by hand too.
+
+    Raises Setback if every validator has failed, or was stopped and has not come back.
+    """
+    validators, shown, validated_at = [m for m in members if m.role == "validator"], rounds[0] - 1, time.monotonic()
     dead: list[Member] = []
-    shown = 0
-    console.print(f"Starting {len(members)} neurons on {local.endpoint}")
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Rounds", total=rounds)
+        task = bar.add_task("Rounds", total=len(rounds))
         while True:
-            ended = all(process.returncode is not None for process in processes)
-            events = {event["round"]: event for member in validators for event in read_events(member.dir, "round")}
-            for number in sorted(number for number in events if number > shown):
-                event, shown = events[number], number
-                loss = "unknown" if event["loss"] is None else f"{event['loss']:.4f}"
-                console.print(
-                    f"Round {number}: loss {loss}, state {event['state_hash'][:12]}, roster {event['roster']}"
-                )
-                bar.update(task, completed=number)
-            for member, process in zip(members, processes, strict=True):
-                if process.returncode and member not in dead:
+            codes = {name: process.returncode for name, process in crew.processes.items()}
+            up = [member for member in members if codes[member.name] is None or is_up(member)]
+            for shown, line in _round_lines(validators, shown):  # noqa: B020
+                console.print(line)
+                bar.update(task, completed=shown + 1 - rounds[0])
+            for member in members:
+                if codes[member.name] and member not in dead:
                     dead.append(member)
                     local.quorum -= 1
                     console.print(f"{member.name} (UID {member.uid}) died: {_last_words(member)}")
-            if all(member in dead for member in validators):
+            local.hurries = shown >= rounds[-1] or any(member in up for member in validators)
+            if local.hurries:
+                validated_at = time.monotonic()
+            elif all((codes[m.name] or 0) > 0 for m in validators) or time.monotonic() > validated_at + RETURN_SECONDS:
                 raise Setback(f"No validator is left. The last words of the first: {_last_words(validators[0])}")
-            if ended:
+            if not up and local.hurries:
                 return
             await asyncio.sleep(0.25)

@@ -33,16 +33,16 @@ class Summary(BaseModel):
 
 
 def summarize(members: Sequence[Member], metagraph: Metagraph, weights: Mapping[int, Mapping[int, float]]) -> Summary:
-    """The weights are those of the validator that finished the most rounds; of equals, the best ranked."""
+    """The weights are those of the validator that got furthest; of equals, the best ranked."""
     events = {member.uid: read_events(member.dir, "round") for member in members}
     hashes = defaultdict(list)
     for event in (event for own in events.values() for event in own):
         hashes[event["round"]].append(event["state_hash"])
     last = max(hashes, default=0)
     ranked = [neuron.uid for neuron in consensus.validators(metagraph)]
-    uid = max(ranked, key=lambda uid: len(events[uid]))
+    uid = max((uid for uid in ranked if uid in events), key=lambda uid: [e["round"] for e in events[uid][-1:]])
     scorer = next(member for member in members if member.uid == uid)
-    losses = [event["loss"] for event in read_events(scorer.dir, "join") + events[uid]] or [None]
+    losses = [event["loss"] for event in read_events(scorer.dir, "join")[:1] + events[uid]] or [None]
     miners = {member.uid: member.name for member in members if member.role == "miner"}
     receipts = read_receipts(scorer.dir) if (scorer.dir / SCORES_FILE).exists() else ()
     return Summary(

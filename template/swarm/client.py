@@ -115,10 +115,8 @@ class Swarm:
         def blame(route: Route, began: float, cause: object) -> None:
             failures.append(f"{route.source}: {cause}")
             if isinstance(route.source, Peer) and route.url is None and not isinstance(cause, NotYet):
-                spent = time.monotonic() - began
-                self.conduct.failed(
-                    route.source, f"failed to send {digest[:12]} ({size} bytes) in {spent:.1f} s: {cause}"
-                )
+                what = f"failed to send {digest[:12]} ({size} bytes) in {time.monotonic() - began:.1f} s: {cause}"
+                self.conduct.failed(route.source, what, lied=isinstance(cause, BadMessage))
 
         try:
             while (left := deadline - time.monotonic()) > 0:

@@ -108,3 +108,9 @@ def test_copies_and_shortcuts_earn_nothing_or_less_than_their_compute(play):
     _, shares = play([honest, train, *(STRATEGIES[name](honest) for name in names)], rounds=6)
     *free, plus, half = (shares[2 + place] / ((shares[0] + shares[1]) / 2) for place in range(len(names)))
     assert free == [0] * 5 and plus < 1.1 / 12 and half < 1
+
+
+def test_a_larger_batch_earns_more_and_a_worse_optimiser_less(play, spec, dataset):
+    adam = make_learner(spec.changed(inner={"optimizer": "adamw"}), dataset)
+    _, shares = play([train, lambda j: train(replace(j, batch=16)), lambda j: train(replace(j, learner=adam))], 4)
+    assert shares[1] > 1.2 * shares[0] > 1.5 * shares[2]

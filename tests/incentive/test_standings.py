@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from template.incentive.signals import Estimate, Signals
+from template.incentive.signals import Estimate, Signals, least_gain
 from template.incentive.standings import Evidence, Standing, Standings, Yardstick, weighted_median
 from template.metagraph import Neuron
 from tests.kit import DIGEST
@@ -55,7 +55,8 @@ def test_idle_hotkeys_cannot_move_the_median():
 def test_late_in_a_run_gain_fades_and_only_the_clearly_worse_are_refused():
     yardstick = Yardstick(gain=Estimate(-0.001, 0.001), work=Estimate(2, 0.2))
     assert yardstick.relative(Signals(Estimate(-0.002, 0.001), Estimate(2, 0.2))) == GOOD
-    worse = yardstick.relative(Signals(Estimate(-0.02, 0.001), Estimate(2, 0.2)))
+    assert -0.02 < least_gain(yardstick.gain) < -0.002 and least_gain(Estimate(1, 0.01)) == pytest.approx(0.1)
+    worse = yardstick.relative(Signals(Estimate(-0.02, 0.001), None))
     assert worse.gain < 0 and worse.work == 0
 
 

@@ -1,6 +1,7 @@
 """A validator and an honest miner among miners that break the protocol, over the real chain seam and real peers."""
 
 import asyncio
+import os
 import sys
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from neurons.validator import Validator
 from template.cli import main
 from template.errors import WaggleError
 from template.node.node import start_node
-from template.node.sealing import Founder
+from template.node.succession import Succession
 from template.protocol import Commitment, Kind, Manifest, digest_of
 from template.report.journal import read_events, read_receipts
 from template.settings import Settings
@@ -118,12 +119,13 @@ async def test_a_bad_message_costs_its_sender_the_round_and_nothing_else(wallets
     assert not honest.early and "\x1b" not in (tmp_path / "w1/neuron.log").read_text()
 
 
-async def test_a_validator_takes_only_the_owners_charter_and_its_folder_is_its_own(wallets, neuron_flags, sign):
+async def test_a_validator_takes_only_the_owners_charter_and_its_hotkey_runs_once(wallets, neuron_flags, sign):
     async with local_chain(wallets[:3]) as local:
         settings = Settings.parse([*neuron_flags(local, "w1"), *sign("w1")])
         async with start_node(settings) as node:
             with pytest.raises(WaggleError, match=f"not signed by hotkey {wallets[0].hotkey}"):
-                Founder(node)
-            with pytest.raises(WaggleError, match=r"Process \d+ already runs"):
-                async with start_node(settings):
+                Succession(node)
+            with pytest.raises(WaggleError, match=f"Process {os.getpid()} already runs the hotkey"):
+                async with start_node(settings.model_copy(update={"dir": settings.dir / "elsewhere"})):
                     pass
+            assert (await node.look()).find(wallets[1].hotkey)

@@ -42,7 +42,7 @@ async def start_host(wallets, tmp_path):
                 status, body = await host.server.answer(peer_id, request)
                 return status, host.tamper(body) if host.tamper and request.blob and body else body
 
-            await link.serve(answer)
+            await link.serve(answer, host.server.gate)
             return host
 
         yield start

@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from template.averaging.parts import Layout
-from template.protocol import Manifest, Member, Seal
+from template.protocol import Manifest, Member, Peer, Seal
 from template.spec import Codecs
 from template.swarm.allreduce import AllReduce, share_parts
+from template.swarm.conduct import Conduct
+from template.swarm.link import PROTOCOL
 from tests.kit import DIGEST, PEER_ID
 
 DENSE = {"name": "dense", "bits": 32}
@@ -30,18 +32,18 @@ async def sealed(start_host, wallets):
         roster.append(Member(peer=miner.peer, manifest=manifest.digest, scale=1 / 3))
     averaged = [LAYOUT.reduce(i, [parts[i] for parts in encoded], [1 / 3] * 3) for i in range(len(LAYOUT))]
     seal = Seal(
-        **dict.fromkeys(("run", "parent", "state_before", "state_after"), DIGEST),
+        **dict.fromkeys(("run", "charter", "parent", "state_before", "state_after"), DIGEST),
         **dict.fromkeys(("start_block", "round", "steps"), 1),
         signer=wallets[0].hotkey,
         roster=roster,
         parts=[validator.swarm.blobs.put(part, shelf) for part in averaged],
-        reducers=share_parts([miner.peer for miner in miners], len(LAYOUT)),
+        reducers=share_parts([miner.peer for miner in miners], len(LAYOUT), [1, 1, 1]),
     )
     return validator, miners, seal
 
 
-async def all_reduce(validator, miners, seal):
-    runs = [AllReduce(miner.swarm, LAYOUT, seal, validator.peer, seconds=120) for miner in miners]
+async def all_reduce(validator, miners, seal, seconds=120):
+    runs = [AllReduce(miner.swarm, LAYOUT, seal, [validator.peer], seconds) for miner in miners]
     await asyncio.gather(*(run.run() for run in runs))
     results = [LAYOUT.decode_update(map(miner.swarm.blobs.get, seal.parts)) for miner in miners]
     assert all(torch.equal(result, results[0]) for result in results)
@@ -60,16 +62,44 @@ async def test_with_no_faults_the_miners_need_no_help_and_match_hiveminds_averag
     torch.testing.assert_close(result, torch.load(path))
 
 
-async def test_a_lying_reducer_costs_repairs_and_not_correctness(sealed):
+@pytest.mark.parametrize("tamper", [lambda body: bytes(len(body)), lambda body: body * 2], ids=["wrong", "too many"])
+async def test_a_lying_reducer_costs_repairs_and_not_correctness(sealed, tamper):
     validator, miners, seal = sealed
-    miners[2].tamper = lambda body: bytes(len(body))
+    miners[2].tamper = tamper
     runs, _ = await all_reduce(validator, miners, seal)
     assert runs[0].repairs >= 3 and runs[2].repairs == 0
+    assert [miners[0].swarm.conduct.benched(miner.peer) for miner in miners] == [False, False, True]
+
+
+async def test_so_does_one_that_sends_a_byte_a_second(sealed, caplog):
+    async def trickle(writer, header, body):
+        writer.write(header)
+        for at in range(len(body)):
+            writer.write(body[at : at + 1])
+            await asyncio.sleep(1)
+
+    validator, miners, seal = sealed
+    miners.pop().swarm.link._send = trickle
+    runs, _ = await all_reduce(validator, miners, seal, seconds=10)
+    assert all(run.repairs >= 3 for run in runs)
+    assert any(line.startswith("UID 3 failed to send") and "too slow" in line for line in caplog.messages)
+
+
+def test_shares_follow_measured_bandwidth_up_to_a_cap():
+    peers, conduct = [Peer(uid=uid, peer_id=PEER_ID) for uid in range(4)], Conduct()
+    for peer, size in zip(peers, (100, 200, 10**9), strict=False):
+        conduct.delivered(peer, size, 1)
+    assert [share.stop - share.start for share in share_parts(peers, 130, conduct.bandwidths(peers))] == [
+        10,
+        20,
+        80,
+        20,
+    ]
 
 
 async def test_a_dead_reducer_costs_repairs_and_not_correctness(sealed):
     validator, miners, seal = sealed
-    await miners.pop().swarm.link._p2p.shutdown()
+    await miners.pop().swarm.link._p2p.remove_binary_stream_handler(PROTOCOL)
     runs, _ = await all_reduce(validator, miners, seal)
     assert all(run.repairs >= 3 and len(run.reduced) == 3 for run in runs)
 

@@ -4,11 +4,13 @@ from ipaddress import ip_address
 
 import psutil
 import pytest
+from hivemind.p2p import P2P
 
 from template.errors import BadMessage, WaggleError
 from template.protocol import Request, Status, digest_of
 from template.storage.blobs import PUBLIC
 from template.swarm.client import Unavailable
+from template.swarm.gate import MEMBER, Gate
 from template.swarm.identity import Identity, check_binding
 from template.swarm.link import Link, Unreachable
 
@@ -17,7 +19,7 @@ DIGEST = digest_of(BLOB)
 
 
 async def fetch(host, *sources, seconds=60):
-    return await host.swarm.fetch(DIGEST, len(BLOB), [source.peer for source in sources], seconds, "round-1")
+    return await host.swarm.fetch(DIGEST, len(BLOB), [source.peer for source in sources], seconds, "round-1", wait=True)
 
 
 async def test_a_fetch_waits_for_the_blob_and_maps_both_peers_to_uids(start_host):
@@ -47,7 +49,7 @@ async def test_a_lying_source_is_named_and_passed_over(start_host, caplog, tampe
     with pytest.raises(Unavailable, match=f"UID 2: .*{word}"):
         await fetch(me, liar)
     assert await fetch(me, liar, honest) == honest.peer
-    assert "instead of UID 2" in caplog.text
+    assert f"UID 2 failed to send {DIGEST[:12]} ({len(BLOB)} bytes) in" in caplog.text
 
 
 async def test_a_peer_with_no_address_is_fetched_from_once_it_has_called(start_host):
@@ -85,11 +87,35 @@ async def test_a_bad_request_costs_the_server_nothing(start_host):
     assert await a.swarm.greet(b.peer)
 
 
-async def test_strangers_are_served_at_a_limited_rate(start_host):
-    server = (await start_host(1)).server
-    statuses = [(await server.answer("stranger", Request(blob=DIGEST)))[0] for _ in range(200)]
-    assert statuses[0] is Status.STRANGER and Status.BUSY in statuses
-    assert (await server.answer("another", Request(blob=DIGEST)))[0] is Status.STRANGER
+async def test_strangers_are_limited_one_by_one_and_together_and_members_are_not_touched():
+    async def admitted(peer_id):
+        async with gate.entering(peer_id) as allowed:
+            return allowed
+
+    gate = Gate(lambda peer_id: peer_id == "member")
+    assert sum([await admitted("stranger") for _ in range(500)]) < 100 and await admitted("another")
+    assert sum([await admitted(f"stranger {number}") for number in range(3000)]) < 1500 and await admitted("member")
+
+
+async def test_a_flood_from_one_peer_leaves_the_others_served(start_host):
+    server, flooder, honest = [await start_host(uid) for uid in (1, 2, 3)]
+    await flooder.swarm.greet(server.peer)
+    server.swarm.blobs.put(BLOB, "round-1")
+    never = Request(blob="0" * 64, wait=10)
+    flood = [asyncio.create_task(flooder.swarm.link.ask(server.peer, never, 1)) for _ in range(200)]
+    assert await next(asyncio.as_completed(flood)) == (Status.BUSY, b"")
+    assert await fetch(honest, server) == server.peer
+    assert server.server.gate._open[flooder.peer.peer_id] <= MEMBER.streams
+    for task in flood:
+        task.cancel()
+    await asyncio.wait(flood)
+
+
+async def test_a_daemon_that_is_slow_to_start_is_tried_again(start_host, monkeypatch, caplog):
+    create, limits = P2P.create, iter([1e-4, 60, 60])
+    monkeypatch.setattr(P2P, "create", lambda **options: create(**options | {"startup_timeout": next(limits)}))
+    a, b = await start_host(1), await start_host(2)
+    assert await a.swarm.greet(b.peer) and "did not start" in caplog.text
 
 
 async def test_a_busy_port_is_refused(start_host, tmp_path):

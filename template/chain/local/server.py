@@ -28,6 +28,7 @@ class LocalChain:
         self.ledger = ledger
         self.endpoint = ""
         self.quorum = 1  # blocks do not hurry until this many clients have connected
+        self.hurries = True
         self.on_block: list[Callable[[bool], None]] = []  # told whether it had calls, before any client hears of it
         self.clients: set[ServerConnection] = set()
         self._silenced: set[ServerConnection] = set()
@@ -80,7 +81,7 @@ class LocalChain:
     def _hurry_if_idle(self) -> None:
         if len(self.clients) >= self.quorum:
             self.quorum = 1
-            if self._waiting >= self.clients:
+            if self.hurries and self._waiting >= self.clients:
                 self._all_waiting.set()
 
     async def _idle_until(self, client: ServerConnection, done: Callable[[], bool]) -> None:

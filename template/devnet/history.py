@@ -1,0 +1,65 @@
+"""A devnet's chain on disk, and taking it up again."""
+
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from template.chain.keys import Wallet
+from template.chain.local.ledger import Ledger, Rules, Slot
+from template.consensus import Calendar
+from template.devnet.processes import Member
+from template.errors import BadMessage, WaggleError
+from template.files import write_atomically
+from template.protocol import Charter, Commitment, Message, Seal
+from template.storage.blobs import Blobs
+
+CHAIN_FILE = "chain.json"
+
+
+class SavedChain(Message):
+    MAX_BYTES = 1 << 24
+    head: int
+    salt: str
+    slots: list[Slot]
+    nonces: dict[str, int]
+
+
+def save_ledger(folder: Path, ledger: Ledger) -> None:
+    saved = SavedChain(head=ledger.head, salt=ledger.salt, slots=ledger.slots, nonces=ledger.nonces)
+    write_atomically(folder / CHAIN_FILE, saved.encode())
+
+
+def _commitments(slots: Sequence[Slot]) -> list[Commitment]:
+    found = []
+    for field in (field for slot in slots if slot.commitment for field in slot.commitment["info"]["fields"]):
+        with suppress(BadMessage):
+            found.append(Commitment.decode(bytes.fromhex("".join(value[2:] for value in field.values()))))
+    return sorted(found, key=lambda commitment: -commitment.round)
+
+
+def calendar_of(slots: Sequence[Slot], members: Sequence[Member]) -> Calendar | None:
+    """That of the newest seal on chain, if the run has begun."""
+    for commitment in _commitments(slots):
+        for blobs in (Blobs(member.dir / "blobs") for member in members if member.role == "validator"):
+            if blobs.is_public(commitment.digest):
+                seal = Seal.decode(blobs.get(commitment.digest))
+                return Calendar(Charter.decode(blobs.get(seal.charter)).spec.timing, seal.start_block)
+    return None
+
+
+def open_ledger(folder: Path, rules: Rules, owner: Wallet, members: Sequence[Member]) -> tuple[Ledger, int]:
+    """The chain, and the last round that anyone has committed to. Time is set to the start of the next."""
+    if not (path := folder / CHAIN_FILE).exists():
+        return Ledger(rules, [Slot(owner.hotkey, owner.sdk.coldkeypub.ss58_address, 0, 0)], salt=secrets.token_hex()), 0
+    try:
+        saved = SavedChain.decode(path.read_bytes())
+    except BadMessage as error:
+        raise WaggleError(f"{path}: {error}. Restore it, or name a new --dir.") from error
+    head, played = saved.head, 0
+    if calendar := calendar_of(saved.slots, members):
+        played = _commitments(saved.slots)[0].round
+        head = calendar.round(played + 1).start - rules.finality_lag  # which leaves time to publish new ports
+    slots = [replace(slot, axon=None, last_update=min(slot.last_update, head)) for slot in saved.slots]
+    return Ledger(rules, slots, head, saved.salt, saved.nonces), played

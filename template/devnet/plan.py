@@ -1,0 +1,102 @@
+"""What a devnet is made of, as its folder keeps it, and the command that starts each neuron."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from template.chain.keys import throwaway_wallet
+from template.devnet.cheats import CHEATS
+from template.devnet.processes import Member
+from template.errors import BadMessage, WaggleError, suggest
+from template.files import new_folder
+from template.node.charter import sign_charter
+from template.protocol import Message
+from template.spec import MAX_SPEC_BYTES, Spec, load_spec
+from template.training.dataset import Dataset
+from template.training.inputs import find_data
+
+NETUID = 1
+AUDITED_ROUNDS = 64  # whose updates a validator keeps
+CHARTER_FILE = "charter.json"
+PLAN_FILE = "devnet.json"
+WALLETS = "wallets"
+
+
+class Plan(Message):
+    MAX_BYTES = 2 * MAX_SPEC_BYTES
+    spec: Spec
+    data: Path | None = None  # absolute
+    miners: int = 3
+    validators: int = 1
+    cheats: tuple[str, ...] = ()
+    block_time: float = 12.0
+    ranks: int = 1  # of the first honest miner
+
+    @classmethod
+    def settle(cls, folder: Path, **asked: Any) -> Self:
+        """Lay out a new devnet, or take up the one in `folder`. What is None was not asked for."""
+        asked = {name: value for name, value in asked.items() if value is not None}
+        if not (folder / PLAN_FILE).exists():
+            (plan := cls(**{"spec": load_spec("demo")} | asked))._lay_out(folder)
+            return plan
+        try:
+            plan = cls.decode((folder / PLAN_FILE).read_bytes())
+        except BadMessage as error:
+            raise WaggleError(f"{folder / PLAN_FILE}: {error}. Restore it, or name a new --dir.") from error
+        for name in asked.keys() - {"block_time"}:
+            if asked[name] != getattr(plan, name):
+                raise WaggleError(f"The devnet in {folder} differs in its {name}. Leave that out, or name a new --dir.")
+        return plan.model_copy(update=asked)
+
+    def _lay_out(self, path: Path) -> None:
+        """Bad input leaves nothing."""
+        for cheat in set(self.cheats) - set(CHEATS):
+            raise WaggleError(f"There is no cheat {cheat!r}. {suggest(cheat, CHEATS)}")
+        with new_folder(path) as folder:
+            dataset = Dataset.open(find_data(self.spec, self.data, folder / "data"))
+            charter = sign_charter(self.spec, dataset, throwaway_wallet("owner", folder / WALLETS), NETUID)
+            (folder / CHARTER_FILE).write_bytes(charter.encode())
+            (folder / PLAN_FILE).write_bytes(self.encode())
+
+    def members(self, folder: Path) -> list[Member]:
+        cast = [
+            *({"name": f"validator-{n + 1}", "role": "validator"} for n in range(self.validators)),
+            *({"name": f"miner-{n + 1}", "role": "miner"} for n in range(self.miners)),
+            *({"name": f"cheat-{n + 1}-{c}", "role": "miner", "cheat": c} for n, c in enumerate(self.cheats)),
+        ]
+        return [Member.model_validate({**member, "dir": folder / member["name"]}) for member in cast]
+
+    def command(
+        self, member: Member, accomplice: Member, endpoint: str, last_round: int, new_port: Callable[[], int]
+    ) -> list[str]:
+        folder = member.dir.parent
+        flags = {
+            "--netuid": NETUID,
+            "--subtensor.chain_endpoint": endpoint,
+            "--wallet.path": folder / WALLETS,
+            "--wallet.name": member.name,
+            "--wallet.hotkey": "default",
+            "--axon.ip": "127.0.0.1",
+            "--axon.external_ip": "127.0.0.1",
+            "--axon.port": new_port(),
+            "--neuron.dir": member.dir,
+            "--neuron.last_round": last_round,
+        }
+        # Validators screen while the miners wait, so they can have all the cores.
+        sharing = self.validators + (self.miners + len(self.cheats) if member.role == "miner" else 0)
+        flags["--neuron.threads"] = max(1, (os.cpu_count() or 1) // sharing)
+        if member.role == "validator":
+            flags["--neuron.charter"] = folder / CHARTER_FILE
+            flags["--neuron.data"] = find_data(self.spec, self.data, folder / "data")
+            flags["--neuron.keep_rounds"] = AUDITED_ROUNDS
+        program = [f"neurons.{member.role}"]
+        if member.cheat:
+            program = ["template.devnet.cheats", member.cheat, accomplice.hotkey, accomplice.peer_id]
+        if self.spec.model.path:
+            flags["--neuron.model"] = self.spec.model.path
+        if self.ranks > 1 and member.name == "miner-1":
+            ranks = [f"--nproc-per-node={self.ranks}", "--master-addr=127.0.0.1", f"--master-port={new_port()}"]
+            program = ["torch.distributed.run", *ranks, "-m", *program]
+        return [sys.executable, "-m", *program, *(str(word) for pair in flags.items() for word in pair)]

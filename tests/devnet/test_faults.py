@@ -1,0 +1,60 @@
+"""Separate processes that are frozen, killed and started again."""
+
+import asyncio
+import json
+import subprocess
+import sys
+
+import psutil
+
+from benchmarks.chaos import report, schedule
+from template.devnet.faults import Fault, Harm, Point, Saboteur
+from template.devnet.plan import Plan
+from template.devnet.subnet import open_devnet
+from template.report.journal import read_events, read_receipts
+from tests.kit import succeeded, waggle, wait_until
+
+
+async def test_frozen_miners_and_a_killed_leader_leave_one_hash(tmp_path, quick_spec, data_folder):
+    faults = [
+        Fault(2, Point.TRAINING, Harm.FREEZE, "miner-1", 9),
+        Fault(2, Point.REDUCING, Harm.FREEZE, "miner-2", 4),
+        Fault(3, Point.COMMITTED, Harm.FREEZE, "miner-1", 4),
+        Fault(3, Point.REVEALING, Harm.KILL, "validator-1", 1),
+    ]
+    spec = quick_spec.changed(timing={"train": 10, "reveal": 3, "screen": 7, "reduce": 4})
+    plan = Plan.settle(tmp_path / "net", spec=spec, data=data_folder, miners=3, validators=2, block_time=1.0)
+    async with open_devnet(tmp_path / "net", plan, 7) as net, asyncio.timeout(600):
+        await (saboteur := Saboteur(net)).run(faults)
+        for process in net.crew.processes.values():
+            await process.wait()
+        figures = report(net, saboteur.done)
+    assert [figures[key] for key in ("faults", "splits", "crashes", "diverged")] == [4, 0, 0, 0]
+    assert figures["rounds_lost"] <= 1
+
+
+def test_a_seed_repeats_its_schedule():
+    assert schedule(1, 32) == schedule(1, 32) != schedule(2, 32)
+    assert all(len(schedule(seed, 32)) >= 100 for seed in range(20))
+
+
+def test_a_devnet_resumes_after_every_process_was_killed_at_once(tmp_path, spec_file, data_folder):
+    folder = tmp_path / "net"
+    flags = ["--dir", folder, "--run", spec_file, "--data", data_folder, "--miners", "1", "--rounds", "1000"]
+    with subprocess.Popen([sys.executable, "-m", "template.cli", "devnet", *flags], stdout=subprocess.DEVNULL) as first:
+        try:
+            wait_until(lambda: len(read_events(folder / "miner-1", "round")) >= 3)
+        finally:
+            for process in [(parent := psutil.Process(first.pid)), *parent.children(recursive=True)]:
+                process.kill()
+    before, receipts = read_events(folder / "miner-1", "round")[-1], list(read_receipts(folder))
+    (folder / "validator-1/.partial-standings").write_text('{"stand')
+    with (folder / "validator-1/scores.jsonl").open("a") as log:
+        log.write('{"round":')
+    assert "differs in its miners" in waggle("devnet", "--dir", folder, "--miners", 2).stderr
+    succeeded(waggle("devnet", "--dir", folder, "--rounds", 2))
+    summary, join = json.loads((folder / "summary.json").read_text()), read_events(folder / "validator-1", "join")[-1]
+    assert join["round"] >= before["round"] and summary["rounds"] >= join["round"] + 2
+    assert summary["split_rounds"] == [] and summary["holders"] == 2 and summary["weights"] == {"2": 1}
+    assert list(read_receipts(folder))[: len(receipts)] == receipts
+    assert json.loads(succeeded(waggle("audit", folder, "--json")))["rounds"][-1] == summary["rounds"]

@@ -1,0 +1,60 @@
+"""The owner starts, amends and ends runs on a live subnet."""
+
+import asyncio
+import json
+
+import pytest
+import torch
+
+from template.errors import BadMessage
+from template.node.charter import sign_charter
+from template.node.run import TooOld, checked_charter
+from template.storage.checkpoints import Checkpoints, read_about, read_group
+from tests.kit import TINY_SPEC, succeeded, waggle
+
+
+async def test_a_run_is_amended_ended_and_followed_by_one_from_its_weights(
+    net, quick_spec, dataset, data_folder, wallet_folder
+):
+    async def owner(*words):
+        account = ["--netuid", 1, "--wallet.path", wallet_folder, "--wallet.name", "w0"]
+        net.local.hurries = False
+        done = await asyncio.to_thread(
+            waggle, "run", *words, *account, "--subtensor.chain_endpoint", net.local.endpoint
+        )
+        net.local.hurries = True
+        assert "UID 1 took it" in succeeded(done)
+
+    await net.begin(quick_spec, dataset, [1, 3], rounds=10**6, flags={1: ["--neuron.checkpoints=all"]})
+    await net.until(lambda: net.rounds(3))
+    miner, first = net.neurons[3], net.neurons[3].follower.run.digest
+    (net.folder / "amended.toml").write_text(TINY_SPEC.replace("steps = 12", "steps = 5") + "[timing]\ntrain = 16\n")
+    await owner("amend", "amended.toml")
+    await net.until(lambda: miner.receipts[-1].rows == 5 * 8)
+    assert miner.receipts[-1].run == first and miner.follower.calendar.timing.train == 16
+
+    await owner("end")
+    await net.until(lambda: miner.follower.run.charter.ends and net.local.ledger.slots[1].weights == ((0, 65535),))
+    ended = miner.follower.state.weights
+
+    (net.folder / "next.toml").write_text(
+        TINY_SPEC.replace('"tiny"', '"next"').replace("rounds = 8", "rounds = 8\nsave_every = 1")
+    )
+    await owner("start", "next.toml", "--data", data_folder, "--from-state", "latest")
+    await net.until(lambda: miner.receipts[-1].run != first)
+    start = next(path for path in Checkpoints(net.folder / "w1").saved() if read_about(path).spec.name == "next")
+    assert torch.equal(miner.follower.run.learner.flat(read_group(start, "weights")), ended)
+    both = net.rounds(1).keys() & net.rounds(3).keys()
+    assert all(net.rounds(1)[number]["state_hash"] == net.rounds(3)[number]["state_hash"] for number in both)
+
+
+def test_only_the_owner_can_tell_a_node_that_it_is_too_old(spec, dataset, wallets):
+    fields = json.loads(sign_charter(spec, dataset, wallets[0], 1).encode())
+    del fields["signature"]
+    fields["spec"]["inner"]["from_the_future"] = 1
+    content = b"waggle/Charter/" + json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
+    for wallet, error, words in ((wallets[0], TooOld, "too old.*Upgrade"), (wallets[1], BadMessage, "malformed")):
+        with pytest.raises(error, match=words):
+            checked_charter(
+                json.dumps(fields | {"signature": wallet.sign(content).hex()}).encode(), wallets[0].hotkey, 1
+            )
