@@ -62,7 +62,8 @@ class Calls:
         self.servers: dict[str, Server] = {}
 
     async def ask(self, peer: Peer, request: Request, limit: int) -> tuple[Status, bytes]:
-        status, body = await self.servers[peer.peer_id].answer(self._caller, request.model_copy(update={"wait": 0}))
+        (server := self.servers[peer.peer_id]).served.clear()
+        status, body = await server.answer(self._caller, request.model_copy(update={"wait": 0}))
         if status is Status.MISSING:
             raise Unreachable("it does not have it")
         return status, body

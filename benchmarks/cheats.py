@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import json
+import logging
 import math
 import sys
 import sysconfig
@@ -113,6 +114,7 @@ def report(outcomes: Sequence[Outcome]) -> dict[str, Any]:
 
 def compare(spec: Spec, data: Path | None, seeds: Sequence[int], rounds: int, late: bool) -> dict[str, Any]:
     began = time.monotonic()
+    logging.getLogger("template.swarm").setLevel(logging.ERROR)  # the withholder would be named in every round
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(WORKERS) as pool:
         if spec.model.hub and not (data or spec.data.path or spec.data.corpus):
             data = docstring_data(f"{spec.model.hub}@{spec.model.revision or 'main'}", Path(scratch))

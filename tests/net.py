@@ -58,7 +58,7 @@ class Net:
     async def _watching(self, waiting):
         """A neuron that fails ends the wait."""
         waiting = asyncio.ensure_future(waiting)
-        async with asyncio.timeout(600):
+        async with asyncio.timeout(240):
             while not waiting.done():
                 alive = [task for task in self.tasks.values() if not task.done() or task.result()]
                 await asyncio.wait([waiting, *alive], return_when=asyncio.FIRST_COMPLETED)

@@ -21,11 +21,13 @@ def reach(refused: Mapping[int, Verdict | None], proven: Container[int], streak:
     unless the validator reaches no one at all.
     """
     tried = {uid: verdict for uid, verdict in refused.items() if verdict not in (Verdict.ABSENT, Verdict.SKIPPED)}
-    counted = [verdict for uid, verdict in tried.items() if uid in proven] or list(tried.values())
+    groups = [list(tried.values()), [verdict for uid, verdict in tried.items() if uid in proven]]
+
+    def mostly(*verdicts: Verdict) -> bool:
+        """Of all who tried, and of the proven among them: new hotkeys cost too little to decide it alone."""
+        return bool(tried) and all(2 * sum(v in verdicts for v in group) > len(group) for group in groups if group)
+
     lost = (Verdict.WITHHELD, Verdict.UNBOUND)
-    believed = streak < window or all(verdict in lost for verdict in tried.values())
-    if believed and 2 * sum(verdict in lost for verdict in counted) > len(counted):
+    if mostly(*lost) and (streak < window or all(verdict in lost for verdict in tried.values())):
         return Reach.CUT_OFF
-    if streak < STALE_ROUNDS and 2 * counted.count(Verdict.STALE) > len(counted):
-        return Reach.FORKED
-    return Reach.GOOD
+    return Reach.FORKED if streak < STALE_ROUNDS and mostly(Verdict.STALE) else Reach.GOOD

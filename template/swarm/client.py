@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from weakref import WeakValueDictionary
 
 from template.errors import BadMessage, Setback
 from template.protocol import Binding, Peer, Receipt, Request, Status, digest_of
@@ -40,6 +41,7 @@ class Swarm:
         self.link, self.peers, self.blobs, self.web = link, peers, blobs, web
         self.peer_id, self.conduct = binding.peer_id, Conduct()
         self._binding = binding
+        self._fetching = WeakValueDictionary[tuple[Source, ...], asyncio.Lock]()
         self._streams: defaultdict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(STREAMS))
 
     def take_traffic(self) -> dict[str, int]:
@@ -80,15 +82,16 @@ class Swarm:
         is asked as well once one has failed or has had `patience` seconds, so one that stalls holds nothing up. With
         `wait`, a source may not have the blob yet. Raises Unavailable, or BadMessage if it is known to be larger.
         """
-        if (held := self.blobs.size(digest)) is not None:
-            if held > size:  # a peer can name any blob that it knows this node to have
-                raise BadMessage(f"blob {digest[:12]} has {held} bytes, where at most {size} belong")
-            if await asyncio.to_thread(self.blobs.shelve, digest, shelf):
-                return None
-        routes = islice(self._routes(sources), MAX_ROUTES)
-        source, data = await self._race(digest, size, routes, seconds, patience or seconds / 6, wait)
-        await asyncio.to_thread(self.blobs.put, data, shelf)
-        return source
+        async with self._fetching.setdefault((digest, *sources[:1]), asyncio.Lock()):  # parts can be alike
+            if (held := self.blobs.size(digest)) is not None:
+                if held > size:  # a peer can name any blob that it knows this node to have
+                    raise BadMessage(f"blob {digest[:12]} has {held} bytes, where at most {size} belong")
+                if await asyncio.to_thread(self.blobs.shelve, digest, shelf):
+                    return None
+            routes = islice(self._routes(sources), MAX_ROUTES)
+            source, data = await self._race(digest, size, routes, seconds, patience or seconds / 6, wait)
+            await asyncio.to_thread(self.blobs.put, data, shelf)
+            return source
 
     async def test(self, peer: Peer, digest: str, size: int, seconds: float) -> None:
         """See whether a peer serves a blob that it should. One that does not is benched."""

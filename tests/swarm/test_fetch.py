@@ -144,3 +144,10 @@ async def test_the_size_limit_holds_for_a_blob_that_is_already_here(start_host):
     with pytest.raises(BadMessage, match="at most 100"):
         await swarm.fetch(DIGEST, 100, [], 1, "round-1")
     assert await swarm.fetch(DIGEST, len(BLOB), [], 1, "round-1") is None
+
+
+async def test_parts_that_are_alike_are_fetched_once(start_host):
+    a, b = await start_host(1), await start_host(2)
+    b.swarm.blobs.put(BLOB, "round-1")
+    await asyncio.gather(*(fetch(a, b) for _ in range(9)))
+    assert b.server.served == {(1, DIGEST): 1}
