@@ -138,7 +138,7 @@ class Arena:
 
     def _judged(self, validator: int, miners: list[Neuron], entries: Mapping[int, Submission | Refusal]) -> Judgement:
         name, began = f"validator {validator} of {self._learner.spec.seed} in {self.round}", time.thread_time()
-        reference = self._run.layout.encode_update(train(self._job(name)).delta)
+        reference = self._run.layout.at(self.round).encode_update(train(self._job(name)).delta)
         self.train_seconds.append((trained := time.thread_time()) - began)
         judgement = self._judge.judge(
             Case(self.round, self.state, miners, entries, reference, name), self._standings[validator]

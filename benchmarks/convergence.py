@@ -41,6 +41,7 @@ def swarm_rounds(learner: Learner, dataset: Dataset, miners: int, rounds: int) -
     layout = Layout(spec.codec, learner.size)
     state, sent = State.at_rest(layout, learner.weights()), 0.0
     for number in range(rounds):
+        layout = layout.at(number)
         jobs = (
             Job(learner, dataset, state.weights, number, number, str(spec.seed), str(miner), spec.inner.batch)
             for miner in range(miners)
@@ -49,7 +50,7 @@ def swarm_rounds(learner: Learner, dataset: Dataset, miners: int, rounds: int) -
         norms = [checked_norm(update, layout, spec.inner) for update in updates]
         scales = [norms[0] / norm / miners for norm in norms]
         averaged = [layout.reduce(index, parts, scales) for index, parts in enumerate(zip(*updates, strict=True))]
-        state = state.step(averaged, spec.outer)
+        state = state.step(averaged, spec.outer, number)
         # A miner sends its whole update to the validator, the others' shares of it, and its share of the average.
         update_size, average_size = sum(map(len, updates[0])), sum(map(len, averaged))
         sent += update_size + (update_size + average_size) * (miners - 1) / miners

@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from template.settings import Compute
 from template.spec import Spec
 from template.training.dataset import Dataset
@@ -26,6 +28,6 @@ class Metered(Learner):
                 Compute.parse(["--neuron.threads=1", f"--neuron.micro_batch={6 if spec.model.lora else 32}"]),
             )
 
-    def step(self, rows: Sequence[Row], number: int, share: float = 1.0) -> float:
+    def step(self, rows: Sequence[Row], number: int, share: float = 1.0) -> Tensor:
         self.rows_trained += len(rows)
         return super().step(rows, number, share)

@@ -5,7 +5,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 extras=${1:-}
 stamp=".venv/.installed-${extras:-plain}"
-wanted=$(cksum pyproject.toml; pwd)
+wanted=$(cksum pyproject.toml setup.py template/averaging/kernels.c; pwd)
 [ -f "$stamp" ] && [ "$(cat "$stamp")" = "$wanted" ] && exit 0
 
 python=${PYTHON:-python3}

@@ -15,16 +15,17 @@ from template.errors import WaggleError
 
 
 @contextmanager
-def replacing(path: Path, mode: int = 0o644) -> Iterator[Path]:
-    """Yield a scratch file that replaces `path` in one step if the block succeeds."""
+def replacing(path: Path, mode: int = 0o644, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a scratch file that replaces `path` in one step if the block succeeds; if `durable`, on the disk too."""
     path.parent.mkdir(parents=True, exist_ok=True)
     handle, name = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
     os.close(handle)
     try:
         yield (scratch := Path(name))
         scratch.chmod(mode)
-        with scratch.open("rb") as file:
-            os.fsync(file.fileno())
+        if durable:
+            with scratch.open("rb") as file:
+                os.fsync(file.fileno())
         scratch.replace(path)
     finally:
         Path(name).unlink(missing_ok=True)

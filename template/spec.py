@@ -121,12 +121,13 @@ class Outer(Section):
 
 
 class Codec(Section):
-    name: Annotated[Literal["quant", "dense"], AnyCase] = "quant"
+    name: Annotated[Literal["quant", "topk", "slice", "dense"], AnyCase] = "quant"
     bits: int = 2
+    keep: Literal[16, 32, 64, 128, 256, 512, 1024] = 256
 
     @model_validator(mode="after")
     def _bits_exist(self) -> Self:
-        allowed = {"quant": (2, 4, 8), "dense": (16, 32)}[self.name]
+        allowed = {"topk": (1, 2), "dense": (16, 32)}.get(self.name, (2, 4, 8))
         if self.bits not in allowed:
             raise ValueError(f"the {self.name} codec has no {self.bits}-bit form. Set bits to one of {allowed}.")
         return self
@@ -140,6 +141,12 @@ class Codecs(Section):
     update: Codec = Codec()
     average: AverageCodec = AverageCodec()
     part_size: int = Field(1 << 20, ge=64, le=1 << 23, multiple_of=64)
+
+    @model_validator(mode="after")
+    def _slices_match(self) -> Self:
+        if self.average.name == "slice" and (self.update.name, self.update.keep) != ("slice", self.average.keep):
+            raise ValueError("a sliced average would drop what was scored. Give the update the same codec and keep.")
+        return self
 
 
 class Timing(Section):

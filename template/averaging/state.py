@@ -1,5 +1,6 @@
 """The state that all nodes share, and the exact outer step."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from template.averaging.codecs import from_bytes, to_bytes
 from template.averaging.parts import Layout
-from template.protocol import StateIndex, digest_of
+from template.errors import BadMessage
+from template.protocol import StateIndex
 from template.spec import Outer
 
 BYTES_PER_VALUE = 8  # a weight and its momentum, both fp32
@@ -32,7 +34,9 @@ class State:
     def assemble(cls, layout: Layout, index: StateIndex, read: Callable[[str], bytes]) -> Self:
         weights, momentum = torch.empty(layout.size), torch.empty(layout.size)
         for part, count, digest in zip(layout.ranges, layout.counts, index.parts, strict=True):
-            values = from_bytes(read(digest), count * BYTES_PER_VALUE).view(torch.float32)
+            if len(data := read(digest)) != count * BYTES_PER_VALUE:
+                raise BadMessage(f"a part of the state has {len(data)} bytes where {count * BYTES_PER_VALUE} belong")
+            values = from_bytes(data, torch.float32)
             weights[part], momentum[part] = values[:count], values[count:]
         return cls(layout, weights, momentum)
 
@@ -42,19 +46,27 @@ class State:
 
     @cached_property
     def index(self) -> StateIndex:
-        return StateIndex(parts=tuple(map(digest_of, self.parts())))
+        return StateIndex(parts=tuple(map(self._digest, self.layout.ranges)))
+
+    def _digest(self, part: slice) -> str:
+        """That of the part's bytes, with no copy made of them."""
+        digest = hashlib.sha256(self.weights[part].numpy().data)
+        digest.update(self.momentum[part].numpy().data)
+        return digest.hexdigest()
 
     @cached_property
     def hash(self) -> str:
         return self.index.digest
 
-    def step(self, averaged: Iterable[bytes], outer: Outer) -> "State":
-        """The state after one Nesterov step along the averaged parts."""
+    def step(self, averaged: Iterable[bytes], outer: Outer, round_number: int) -> "State":
+        """The state after one Nesterov step along that round's averaged parts."""
         weights, momentum = torch.empty_like(self.weights), torch.empty_like(self.momentum)
-        for part, count, data in zip(self.layout.ranges, self.layout.counts, averaged, strict=True):
-            delta = self.layout.average.decode(data, count)
-            momentum[part] = self.momentum[part] * outer.momentum + delta
-            weights[part] = self.weights[part] - (momentum[part] * outer.momentum + delta) * outer.lr
+        layout = self.layout.at(round_number)
+        for index, (part, data) in enumerate(zip(layout.ranges, averaged, strict=True)):
+            delta = layout.average_part(index, data)
+            torch.mul(self.momentum[part], outer.momentum, out=momentum[part]).add_(delta)
+            move = torch.mul(momentum[part], outer.momentum, out=weights[part]).add_(delta).mul_(outer.lr)
+            torch.sub(self.weights[part], move, out=move)
         return State(self.layout, weights, momentum)
 
     def halted(self) -> "State":

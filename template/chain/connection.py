@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import random
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Self, TypeVar
@@ -22,7 +23,7 @@ CURES = {
     "NoValidatorPermit": "The hotkey has no validator permit. Add stake, and wait for the next epoch",
     "WeightsTooFast": "Weights were set too recently. They are sent again once that is allowed",
     "IncorrectWeightVersionKey": "The subnet's owner asks for a later release. Upgrade Waggle",
-    "WeightVecLengthIsLow": "Fewer miners are paid than the subnet's min_allowed_weights. Its owner can lower that",
+    "WeightVecLengthIsLow|requires at least": "Too few miners are paid. The owner can lower min_allowed_weights",
     "ServingRateLimitExceeded": "The address was changed too recently. It is sent again in a later round",
 }
 _LOST = (TimeoutError, OSError, bt.RpcConnectionError, bt.ConnectionNotReady)
@@ -34,7 +35,7 @@ class Refused(Setback):
     """The chain, or the SDK on its behalf, said no."""
 
     def __init__(self, message: object) -> None:
-        cures = "".join(f". {cure}" for name, cure in CURES.items() if name in str(message))
+        cures = "".join(f". {cure}" for name, cure in CURES.items() if re.search(name, str(message)))
         super().__init__(f"the chain refused: {message}{cures}")
 
 

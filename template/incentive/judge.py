@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+from template.averaging.parts import Layout
 from template.averaging.state import State
 from template.errors import Setback
 from template.incentive.screen import Refusal, checked_norm
@@ -37,6 +38,10 @@ class Case:
     entries: Mapping[int, Submission | Refusal]  # by UID, one for each miner
     reference: Sequence[bytes]  # the encoded update that the validator trained itself
     seed: str
+
+    @property
+    def layout(self) -> Layout:
+        return self.state.layout.at(self.round)
 
 
 @dataclass
@@ -132,20 +137,18 @@ class Judge:
 
     def measure(self, case: Case) -> Measured:
         """Raises Setback if there is no sound reference, which leaves the state and standings as they are."""
-        state, findings = case.state, {uid: Finding() for uid in case.entries}
-        submissions = self._screen(state, case.entries, findings)
+        state, layout, findings = case.state, case.layout, {uid: Finding() for uid in case.entries}
+        submissions = self._screen(layout, case.entries, findings)
         try:
-            norm = checked_norm(case.reference, state.layout, self._spec.inner)
+            norm = checked_norm(case.reference, layout, self._spec.inner)
         except Refusal as refusal:  # as when the learning rate has run down to zero
             raise Setback(f"the validator cannot measure against its own training: {refusal.reason}") from refusal
         scales = {uid: norm / finding.norm for uid, finding in findings.items() if finding.norm}
         if not submissions:
             return Measured(findings, Estimate(0.0, 0.0), submissions, scales)
-        probe = Probe(
-            self._learner, self._dataset, state.weights, state.layout.decode_update(case.reference), case.seed
-        )
+        probe = Probe(self._learner, self._dataset, state.weights, layout.decode_update(case.reference), case.seed)
         for uid, submission in submissions.items():
-            delta = state.layout.decode_update(map(submission.part, range(len(state.layout))))
+            delta = layout.decode_update(map(submission.part, range(len(layout))))
             findings[uid].signals = probe.measure(delta.mul_(scales[uid]), submission.claimed)
         return Measured(findings, probe.reference_gain, submissions, scales)
 
@@ -162,10 +165,10 @@ class Judge:
             total = sum(standing[uid].merge_weight for uid in members) / length
             roster = {uid: scales[uid] * standing[uid].merge_weight / total for uid in members}
             averaged = [
-                state.layout.reduce(index, (submissions[uid].part(index) for uid in roster), list(roster.values()))
-                for index in range(len(state.layout))
+                case.layout.reduce(index, (submissions[uid].part(index) for uid in roster), list(roster.values()))
+                for index in range(len(case.layout))
             ]
-            stepped = state.step(averaged, self._spec.outer)
+            stepped = state.step(averaged, self._spec.outer, case.round)
             fall = Estimate.of(improvement(self.validate(state), self.validate(stepped)))
             if fall.finite and fall.value >= -NOISE_ERRORS * fall.error:
                 _hold(findings, but=roster)
@@ -174,15 +177,15 @@ class Judge:
         return Judgement(findings, gain, standings, state.halted(), self.validate(state).mean)
 
     def _screen(
-        self, state: State, entries: Mapping[int, Submission | Refusal], findings: dict[int, Finding]
+        self, layout: Layout, entries: Mapping[int, Submission | Refusal], findings: dict[int, Finding]
     ) -> dict[int, Submission]:
         sound = {}
         for uid, entry in sorted(entries.items()):
             try:
                 if isinstance(entry, Refusal):
                     raise entry
-                parts = map(entry.part, range(len(state.layout)))
-                findings[uid].norm, sound[uid] = checked_norm(parts, state.layout, self._spec.inner), entry
+                parts = map(entry.part, range(len(layout)))
+                findings[uid].norm, sound[uid] = checked_norm(parts, layout, self._spec.inner), entry
             except Refusal as refusal:
                 findings[uid].refuse(refusal.verdict, refusal.reason)
         return sound

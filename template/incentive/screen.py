@@ -39,8 +39,8 @@ def checked_norm(parts: Iterable[bytes], layout: Layout, inner: Inner) -> float:
     reference to the other miners, who might all be lying.
     """
     try:
-        decoded = (layout.update.decode(data, count) for data, count in zip(parts, layout.counts, strict=True))
-        norm = math.hypot(*(float(values.double().norm()) for values in decoded))
+        decoded = (layout.update_part(index, data) for index, data in zip(range(len(layout)), parts, strict=True))
+        norm = math.hypot(*(math.sqrt(values @ values) for values in decoded))
     except BadMessage as error:
         raise Refusal(Verdict.INVALID, str(error)) from error
     honest_limit = inner.steps * inner.lr * math.sqrt(layout.size)

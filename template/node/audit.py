@@ -170,11 +170,9 @@ class Audit:
         for uid in sorted(uid for uid in {*sealed, *merged} if sealed.get(uid) != merged.get(uid)):
             yield Fault(seal.round, uid, "its receipt and the seal's roster disagree")
         if sealed == merged:
-            scales = [member.scale for member in seal.roster]
-            parts = (
-                self._layout.reduce(i, (entries[u].part(i) for u in sealed), scales) for i in range(len(self._layout))
-            )
-            if (state.step(parts, self._spec.outer) if sealed else state.halted()).hash != seal.state_after:
+            scales, layout = [member.scale for member in seal.roster], self._layout.at(seal.round)
+            parts = (layout.reduce(i, (entries[u].part(i) for u in sealed), scales) for i in range(len(layout)))
+            if (state.step(parts, self._spec.outer, seal.round) if sealed else state.halted()).hash != seal.state_after:
                 yield Fault(seal.round, None, "the scored updates do not average to the sealed state")
 
 

@@ -90,7 +90,7 @@ class Scorer:
         """Wait for the commit deadline, fetch the updates and judge them. Raises Setback."""
         node, run, state = self._node, self._follower.run, self._follower.state
         late = Setback("this validator came to the round too late, so no miner's standing changes")
-        parts = await asyncio.to_thread(run.layout.encode_update, reference)
+        parts = await asyncio.to_thread(run.layout.at(round_.number).encode_update, reference)
         miners = consensus.miners(await node.look(round_.commit))
         if await node.chain.block() >= round_.reveal or self.standings.round >= round_.number:
             raise late

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from template.errors import WaggleError
-from template.files import write_atomically
+from template.files import replacing
 from template.protocol import digest_of
 
 PUBLIC = "public"  # charters, seals and tallies: served to anyone, and kept
@@ -73,7 +73,8 @@ class Blobs:
     def put(self, data: bytes, shelf: str) -> str:
         path = self.folder / shelf / digest_of(data)
         if path.parent not in self._shelves.get(path.name, ()):
-            write_atomically(path, data)
+            with replacing(path, durable=not shelf.startswith("round-")) as scratch:  # a lost one can be made again
+                scratch.write_bytes(data)
             self._note(path)
             if shelf == DATA:
                 self._cache(path, len(data))

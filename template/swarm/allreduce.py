@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
+from bisect import insort
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 
@@ -11,8 +12,8 @@ from template.averaging.parts import Layout
 from template.errors import BadMessage, Setback
 from template.protocol import Manifest, Member, Peer, Reducer, Seal, digest_of
 from template.storage.blobs import round_shelf, step_shelf
-from template.swarm.client import Source, Swarm
-from template.tasks import together
+from template.swarm.client import STREAMS, Source, Swarm
+from template.tasks import each, together
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class AllReduce:
     """
 
     def __init__(self, swarm: Swarm, layout: Layout, seal: Seal, validators: Sequence[Peer], seconds: float) -> None:
-        self._swarm, self._layout, self._seal, self._validators = swarm, layout, seal, validators
+        self._swarm, self._layout, self._seal, self._validators = swarm, layout.at(seal.round), seal, validators
         self._seconds, self._began = seconds, time.monotonic()
         self._others = [reducer.peer for reducer in seal.reducers if reducer.peer.peer_id != swarm.peer_id]
         self.reduced: list[int] = []
@@ -54,13 +55,17 @@ class AllReduce:
         With `check_all`, as for a validator that did not seal, every part is averaged here and none is taken on trust.
         """
         seal, me = self._seal, self._swarm.peer_id
-        mine = [i for r in seal.reducers if r.peer.peer_id == me for i in range(r.start, r.stop)]
+        mine = {i for r in seal.reducers if r.peer.peer_id == me for i in range(r.start, r.stop)}
+        own = sorted(range(len(seal.parts)) if check_all else mine, key=lambda index: (index not in mine, index))
+
+        async def reduce() -> None:
+            await self._reduce(own, mine, publish)
+            await together(map(self._gather, own))
+
         # Calling every reducer lets them fetch from a member behind NAT.
         greetings = asyncio.ensure_future(together(self._swarm.greet(peer) for peer in self._others))
         try:
-            if indices := range(len(seal.parts)) if check_all else mine:
-                await self._reduce(indices, lambda index: index in mine, publish)
-            await together(self._gather(index) for index in range(len(seal.parts)))
+            await together([reduce(), *map(self._gather, sorted(set(range(len(seal.parts))).difference(own)))])
         finally:
             greetings.cancel()
 
@@ -84,34 +89,36 @@ class AllReduce:
         self.repairs += source not in (None, sources[0])
         return source
 
-    async def _reduce(
-        self, indices: Sequence[int], is_mine: Callable[[int], bool], publish: Callable[[Iterable[str]], None]
-    ) -> None:
+    async def _reduce(self, indices: Sequence[int], mine: set[int], publish: Callable[[Iterable[str]], None]) -> None:
+        """Each part is averaged and served as soon as it is complete, while later ones are on their way."""
+
+        async def reduce(index: int) -> None:
+            size = self._layout.update.size(self._layout.counts[index])
+            await together(self._fetch(m.parts[index], size, sources, shelf, 1 / 2) for m, sources in members)
+            await asyncio.to_thread(self._average, index, [manifest for manifest, _ in members])
+            if index in mine:
+                insort(self.reduced, index)
+                publish([self._seal.parts[index]])
+
+        shelf = round_shelf(self._seal.round)
         try:
-            manifests = await together(self._collect(member, indices) for member in self._seal.roster)
-            for index in indices:
-                await asyncio.to_thread(self._average, index, manifests)
-                if is_mine(index):
-                    self.reduced.append(index)
-                    publish([self._seal.parts[index]])
+            members = await together(map(self._manifest, self._seal.roster if indices else ()))
+            await each(reduce, indices, STREAMS)
         except WrongAverage as error:
             self.wrong = True
             log.critical("%s SEALED A WRONG AVERAGE in round %d: %s", self._validators[0], self._seal.round, error)
         except (Setback, BadMessage) as error:
             log.error("Could not average this node's parts, so they come from %s: %s", self._validators[0], error)
 
-    async def _collect(self, member: Member, indices: Sequence[int]) -> Manifest:
+    async def _manifest(self, member: Member) -> tuple[Manifest, list[Peer]]:
+        """With the sources to ask for its parts."""
         layout, sources, shelf = self._layout, [member.peer, *self._validators], round_shelf(self._seal.round)
         if await self._fetch(member.manifest, manifest_size(layout), sources, shelf, 1 / 8) in self._validators:
             sources = list(self._validators)  # no use waiting for that member again
         manifest = Manifest.decode(self._swarm.blobs.get(member.manifest))
         if len(manifest.parts) != len(layout):
             raise WrongAverage(f"the manifest of {member.peer} has the wrong number of parts")
-        await together(
-            self._fetch(manifest.parts[index], layout.update.size(layout.counts[index]), sources, shelf, 1 / 3)
-            for index in indices
-        )
-        return manifest
+        return manifest, sources
 
     def _average(self, index: int, manifests: Sequence[Manifest]) -> None:
         blobs, scales = self._swarm.blobs, [member.scale for member in self._seal.roster]
@@ -123,4 +130,4 @@ class AllReduce:
     async def _gather(self, index: int) -> None:
         owner = [reducer.peer for reducer in self._seal.reducers if reducer.start <= index < reducer.stop]
         sources, shelf = [*owner, *self._validators, *self._others], step_shelf(self._seal.round)
-        await self._fetch(self._seal.parts[index], self._average_size(index), sources, shelf, 0.6)
+        await self._fetch(self._seal.parts[index], self._average_size(index), sources, shelf, 0.7)

@@ -18,7 +18,7 @@ from template.swarm.conduct import Conduct
 from template.swarm.link import Link, Unreachable
 from template.swarm.peers import PeerMap
 
-STREAMS = 4  # at once, to each peer
+STREAMS = 4  # at once, to each peer, for blobs of one kind
 MAX_ROUTES = 16  # tried for one blob
 PAUSE = 0.1  # seconds before asking again; it doubles each time, up to 2
 log = logging.getLogger(__name__)
@@ -36,13 +36,21 @@ class Route:
     url: str | None  # None for the peer itself
 
 
+@dataclass(frozen=True)
+class Want:
+    digest: str
+    size: int
+    wait: bool
+    shelf: str = ""
+
+
 class Swarm:
     def __init__(self, link: Link, binding: Binding, peers: PeerMap, blobs: Blobs, web: Web | None = None) -> None:
         self.link, self.peers, self.blobs, self.web = link, peers, blobs, web
         self.peer_id, self.conduct = binding.peer_id, Conduct()
         self._binding = binding
         self._fetching = WeakValueDictionary[tuple[Source, ...], asyncio.Lock]()
-        self._streams: defaultdict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(STREAMS))
+        self._streams: defaultdict[object, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(STREAMS))
 
     def take_traffic(self) -> dict[str, int]:
         """The bytes moved since the last call."""
@@ -89,14 +97,14 @@ class Swarm:
                 if await asyncio.to_thread(self.blobs.shelve, digest, shelf):
                     return None
             routes = islice(self._routes(sources), MAX_ROUTES)
-            source, data = await self._race(digest, size, routes, seconds, patience or seconds / 6, wait)
+            source, data = await self._race(Want(digest, size, wait, shelf), routes, seconds, patience or seconds / 6)
             await asyncio.to_thread(self.blobs.put, data, shelf)
             return source
 
     async def test(self, peer: Peer, digest: str, size: int, seconds: float) -> None:
         """See whether a peer serves a blob that it should. One that does not is benched."""
         with suppress(Unavailable):
-            await self._race(digest, size, iter([Route(peer, None)]), seconds, seconds, wait=True)
+            await self._race(Want(digest, size, True), iter([Route(peer, None)]), seconds, seconds)
 
     def _routes(self, sources: Sequence[Source]) -> Iterator[Route]:
         asked = {self.peer_id}
@@ -109,22 +117,20 @@ class Swarm:
                 if url := source.bucket or self.peers.bucket(source.peer_id):
                     yield Route(source, url)
 
-    async def _race(
-        self, digest: str, size: int, routes: Iterator[Route], seconds: float, patience: float, wait: bool
-    ) -> tuple[Source, bytes]:
+    async def _race(self, want: Want, routes: Iterator[Route], seconds: float, patience: float) -> tuple[Source, bytes]:
         asking: dict[asyncio.Task[bytes], tuple[Route, float]] = {}
-        failures, deadline = [], time.monotonic() + seconds
+        failures, deadline, name = [], time.monotonic() + seconds, want.digest[:12]
 
         def blame(route: Route, began: float, cause: object) -> None:
             failures.append(f"{route.source}: {cause}")
             if isinstance(route.source, Peer) and route.url is None and not isinstance(cause, NotYet):
-                what = f"failed to send {digest[:12]} ({size} bytes) in {time.monotonic() - began:.1f} s: {cause}"
+                what = f"failed to send {name} ({want.size} bytes) in {time.monotonic() - began:.1f} s: {cause}"
                 self.conduct.failed(route.source, what, lied=isinstance(cause, BadMessage))
 
         try:
             while (left := deadline - time.monotonic()) > 0:
                 if route := next(routes, None):
-                    asking[asyncio.create_task(self._blob(route, digest, size, wait))] = route, time.monotonic()
+                    asking[asyncio.create_task(self._blob(route, want))] = route, time.monotonic()
                 if not asking:
                     break
                 timeout = min(left, patience) if route else left
@@ -141,14 +147,16 @@ class Swarm:
                     task.exception()  # it ended along with the winner, and is not worth a warning from asyncio
                 elif time.monotonic() - began >= min(patience, seconds) * 0.99:
                     blame(route, began, "it was too slow")
-        raise Unavailable(f"blob {digest[:12]} could not be fetched ({'; '.join(failures[:3]) or 'no source'})")
+        raise Unavailable(f"blob {name} could not be fetched ({'; '.join(failures[:3]) or 'no source'})")
 
-    async def _blob(self, route: Route, digest: str, size: int, wait: bool) -> bytes:
+    async def _blob(self, route: Route, want: Want) -> bytes:
         if isinstance(route.source, Peer) and route.url is None:
-            data = await self._request(route.source, Request(blob=digest), size, wait)
+            # Two reducers that filled each other's streams waiting for averages could never fetch their updates.
+            async with self._streams[route.source.uid, want.shelf.partition("-")[0]]:
+                data = await self._request(route.source, Request(blob=want.digest), want.size, want.wait)
         else:
-            data = await self._download(f"{route.url}/{digest}", size, wait)
-        if digest_of(data) != digest:
+            data = await self._download(f"{route.url}/{want.digest}", want.size, want.wait)
+        if digest_of(data) != want.digest:
             raise BadMessage(f"it sent {len(data)} wrong bytes")
         return data
 
@@ -176,22 +184,21 @@ class Swarm:
     async def _request(self, peer: Peer, request: Request, size: int, wait: bool) -> bytes:
         """With `wait`, it goes on until it is cancelled."""
         request, tries = request.model_copy(update={"wait": 10 * wait}), 0
-        async with self._streams[peer.uid]:
-            while True:
-                try:
-                    status, body = await self.link.ask(peer, request, size)
-                except Unreachable:
-                    if peer.address is not None or not wait:  # otherwise it may yet call
-                        raise
-                else:
-                    if status is Status.OK:
-                        return body
-                    if status is Status.STRANGER and not tries and await self.greet(peer):
-                        tries += 1
-                        continue
-                    if not wait and (status is not Status.BUSY or tries >= 3):
-                        raise NotYet(f"it answered {status.name}")
-                await _pause(tries := tries + 1)
+        while True:
+            try:
+                status, body = await self.link.ask(peer, request, size)
+            except Unreachable:
+                if peer.address is not None or not wait:  # otherwise it may yet call
+                    raise
+            else:
+                if status is Status.OK:
+                    return body
+                if status is Status.STRANGER and not tries and await self.greet(peer):
+                    tries += 1
+                    continue
+                if not wait and (status is not Status.BUSY or tries >= 3):
+                    raise NotYet(f"it answered {status.name}")
+            await _pause(tries := tries + 1)
 
 
 async def _pause(tries: int) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from template.training.shards import STARTS, TRAINED, Row
@@ -18,6 +19,12 @@ class Batch:
     positions: Tensor | None  # None when every row is one document, so that attention needs no mask
 
 
+def _send(array: NDArray[np.integer], device: torch.device) -> Tensor:
+    """From pinned memory, a copy does not wait for the work that the device has queued."""
+    values = torch.from_numpy(array)
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
+
+
 def collate(rows: Sequence[Row], device: torch.device) -> Batch:
     """Pad on the right, where causal attention never looks. Padding is masked by place, never by token."""
     shape = (len(rows), max(map(len, rows)))
@@ -28,7 +35,7 @@ def collate(rows: Sequence[Row], device: torch.device) -> Batch:
     positions = None
     if starts[:, 1:].any():  # transformers keeps documents apart wherever the positions restart
         places = np.arange(shape[1] - 1)
-        positions = torch.from_numpy(places - np.maximum.accumulate(starts * places, axis=1)).to(device)
+        positions = _send(places - np.maximum.accumulate(starts * places, axis=1), device)
     arrays = np.ascontiguousarray(tokens[:, :-1]), np.flatnonzero(trained), tokens[:, 1:][trained]
-    inputs, trained_places, labels = (torch.from_numpy(array).to(device) for array in arrays)
+    inputs, trained_places, labels = (_send(array, device) for array in arrays)
     return Batch(inputs, trained_places, labels, positions)

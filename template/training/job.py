@@ -1,6 +1,7 @@
 """A miner's work for one round, and the seam where a miner's author can do it differently."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -9,6 +10,13 @@ from torch import Tensor
 from template.protocol import Receipt
 from template.training.dataset import Dataset, RowId
 from template.training.learner import Learner
+
+
+@dataclass(frozen=True)
+class Update:
+    delta: Tensor  # the base weights minus the trained ones
+    rows: int
+    loss: float | None = None
 
 
 @dataclass(frozen=True)
@@ -23,18 +31,12 @@ class Job:
     batch: int
     out_of_time: Callable[[], bool] = lambda: False
     receipt: Receipt | None = None  # the miner's latest
+    head_start: Update | None = None  # what the strategy returned for these rows before the base state was known
 
     @property
     def stream(self) -> list[RowId]:
         """The miner's own rows. Its work is measured on the prefix that it claims."""
         return self.dataset.stream(self.learner.spec, self.rows_hash, self.hotkey, self.round)
-
-
-@dataclass(frozen=True)
-class Update:
-    delta: Tensor  # the base weights minus the trained ones
-    rows: int
-    loss: float | None = None
 
 
 Strategy = Callable[[Job], Update]
@@ -48,34 +50,43 @@ def inner_steps(
     first: int,
     stop: Callable[[], bool],
     *,
-    ramp: int = 0,
+    share: Callable[[int], float] = lambda _: 1.0,
     seed: int | None = None,
 ) -> list[float]:
     """The one training loop: a step for each `batch` of `ids`, numbered from `first`. Returns each step's loss.
 
-    The rate climbs over the first `ramp` steps, which suits optimisers that have just been reset.
-    With a `seed`, dropout depends on the step's number alone, so that a resumed run repeats an unbroken one.
+    `share` gives each step's share of the scheduled rate. With a `seed`, dropout depends on the step's number alone,
+    so that a resumed run repeats an unbroken one.
     """
-    losses: list[float] = []
-    for number, at in enumerate(range(0, len(ids), batch), first):
-        if seed is not None:
-            learner.seed(seed * 1_000_003 + number)
-        losses.append(
-            learner.step(dataset.rows(ids[at : at + batch]), number, min(1, (len(losses) + 1) / max(1, ramp)))
-        )
-        if stop():
-            break
-    return losses
+    losses, reader = [], ThreadPoolExecutor(1)  # which fetches and decodes shards ahead of the steps
+    try:
+        batches = reader.map(dataset.rows, (ids[at : at + batch] for at in range(0, len(ids), batch)))
+        for number, rows in enumerate(batches, first):
+            if seed is not None:
+                learner.seed(seed * 1_000_003 + number)
+            losses.append(learner.step(rows, number, share(number)))
+            if stop():
+                break
+    finally:
+        reader.shutdown(wait=False, cancel_futures=True)
+    return list(map(float, losses))
 
 
 def train(job: Job) -> Update:
     """The reference strategy: the spec's inner steps from the base state, fewer if time runs out.
 
     It carries no momentum or residual from round to round: whatever a miner carries privately lowers its score.
+    Its optimisers start afresh, so its rate climbs over the spec's `ramp_steps`.
     """
-    learner, steps = job.learner, job.learner.spec.inner.steps
-    learner.load(job.weights)
-    learner.recall({})
-    ids, ramp = job.stream[: steps * job.batch], learner.spec.inner.ramp_steps
-    losses = inner_steps(learner, job.dataset, ids, job.batch, job.outer_steps * steps, job.out_of_time, ramp=ramp)
-    return Update(job.weights - learner.weights(), len(losses) * job.batch, fmean(losses))
+    learner, inner, ahead = job.learner, job.learner.spec.inner, job.head_start
+    if ahead is None:
+        learner.recall({})
+    learner.load(job.weights if ahead is None else job.weights - ahead.delta)
+    done, first = ahead.rows if ahead else 0, job.outer_steps * inner.steps
+
+    def ramp(number: int) -> float:
+        return min(1, (number - first + 1) / max(1, inner.ramp_steps))
+
+    ids = job.stream[done : inner.steps * job.batch]
+    losses = inner_steps(learner, job.dataset, ids, job.batch, first + done // job.batch, job.out_of_time, share=ramp)
+    return Update(job.weights - learner.weights(), done + len(losses) * job.batch, fmean(losses) if losses else None)

@@ -72,7 +72,8 @@ class Learner:
         self.device = pick_device(compute.device)
         self.model = build_model(spec, data)
         self._plain_head = has_plain_head(self.model)
-        fuse_layers(self.model)
+        if not compute.compile:  # which fuses them itself
+            fuse_layers(self.model)
         if compute.gradient_checkpointing:
             self.model.activation_checkpointing_enable({"use_reentrant": False})
         if compute.compile:
@@ -143,7 +144,7 @@ class Learner:
                 scaler[key] = value.item()
             else:
                 parameter = self.parameters[name]
-                placed = value if key == "step" else laid_out_like(parameter, value)
+                placed = value.to(self.device) if key == "step" else laid_out_like(parameter, value)
                 owners[id(parameter)].state[parameter][key] = placed.clone()
         if scaler:
             self._scaler.load_state_dict(scaler)
@@ -233,8 +234,11 @@ class Learner:
 
         return self._fitting_memory(attempt, len(rows))
 
-    def step(self, rows: Sequence[Row], number: int, share: float = 1.0) -> float:
-        """Take inner step `number` of the run, at `share` of its rate. Returns the loss of `rows` before it."""
+    def step(self, rows: Sequence[Row], number: int, share: float = 1.0) -> Tensor:
+        """Take inner step `number` of the run, at `share` of its rate.
+
+        Returns the loss of `rows` before it, still on the device, since reading it would make the host wait.
+        """
         self.model.train()
         # Each token counts alike, however the step is split into micro-batches and ranks.
         loss = self._gradient(rows, 1 / max(1, sum(row.targets for row in rows)))
@@ -244,10 +248,10 @@ class Learner:
             norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self.spec.inner.clip)
             if self._scaler.is_enabled() and not whole(norm).isfinite():  # clipping has spread it to every gradient
                 self._scaler.update(self._scaler.get_scale() / 2)
-                return float(loss)
+                return loss
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate(self.spec, number) * share
             self._scaler.step(optimizer)
         self._scaler.update()
-        return float(loss)
+        return loss

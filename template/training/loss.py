@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+
+from template.training.products import linear
 
 LOGITS = {"cpu": 1 << 22, "cuda": 1 << 27}  # at once
 
@@ -14,12 +15,8 @@ def _log_probabilities(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, 
     """For each run of tokens in turn, in fp32."""
     pieces = -(-len(hidden) * len(weight) // LOGITS[hidden.device.type])
     length = -(-len(hidden) // max(1, pieces)) or 1
-    # For a wide head, oneDNN is up to twice as fast as the BLAS that torch would pick.
-    onednn = hidden.is_cpu and torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu")
-    for start in range(0, len(hidden), length):
-        some = hidden[start : start + length]
-        logits = linear(some.to_mkldnn(), weight).to_dense() if onednn else linear(some, weight)
-        yield slice(start, start + length), logits.log_softmax(1, torch.float32)
+    for some in (slice(start, start + length) for start in range(0, len(hidden), length)):
+        yield some, linear(hidden[some], weight).log_softmax(1, torch.float32)
 
 
 def token_losses(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
@@ -41,7 +38,7 @@ class SummedLoss(torch.autograd.Function):
             right = logs.gather(1, labels[some, None])
             total -= right.sum()
             slopes = logs.exp_().scatter_(1, labels[some, None], right.expm1())
-            to_hidden[some] = slopes @ weight
+            to_hidden[some] = linear(slopes, weight.T)
             if to_weight is not None and torch.is_autocast_enabled(hidden.device.type):
                 to_weight += slopes.T @ hidden[some]
             elif to_weight is not None:

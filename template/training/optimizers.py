@@ -79,7 +79,7 @@ def make_optimizers(model: nn.Module, inner: Inner) -> list[torch.optim.Optimize
     if inner.optimizer == "muon" and "matrices" in groups:
         optimizers.append(Muon([groups.pop("matrices")], inner.lr, inner.momentum))
     if groups:
-        optimizers.append(torch.optim.AdamW(list(groups.values()), inner.lr, inner.betas, inner.epsilon))
+        optimizers.append(torch.optim.AdamW(list(groups.values()), inner.lr, inner.betas, inner.epsilon, fused=True))
     return optimizers
 
 

@@ -139,7 +139,7 @@ class Leader(RankLearner):
         self._announce("losses", rows)
         return super().losses(rows)
 
-    def step(self, rows: Sequence[Row], number: int, share: float = 1.0) -> float:
+    def step(self, rows: Sequence[Row], number: int, share: float = 1.0) -> Tensor:
         self._announce("step", rows, number, share)
         return super().step(rows, number, share)
 

@@ -12,19 +12,22 @@ from template.spec import Codecs, Outer
 DENSE = Codecs(update={"name": "dense", "bits": 32}, average={"name": "dense", "bits": 32}, part_size=128)
 THREE_ROUNDS = """
 import hashlib, sys, numpy, torch
+from template.averaging import quant
 from template.averaging.parts import Layout
 from template.averaging.state import State
 from template.spec import Codecs, Outer
 torch.set_num_threads(int(sys.argv[1]))
-layout = Layout(Codecs(part_size=1 << 18), 600_001)
+if sys.argv[2] == "torch":
+    quant.KERNELS = None
 def values(seed):
-    whole = numpy.frombuffer(hashlib.shake_256(seed.encode()).digest(4 * layout.size), "<i4")
+    whole = numpy.frombuffer(hashlib.shake_256(seed.encode()).digest(4 * 600_001), "<i4")
     return torch.from_numpy(whole.astype("f4") * numpy.float32(2**-31))
-state = State.at_rest(layout, values("start"))
-for number in range(3):
-    updates = [layout.encode_update(values(f"{number}/{miner}")) for miner in range(3)]
+state = State.at_rest(None, values("start"))
+for both in ({}, {"name": "topk", "bits": 2}, {"name": "slice", "bits": 8}):
+    layout = Layout(Codecs(update=both, average=both, part_size=1 << 18), 600_001)
+    updates = [layout.encode_update(values(f"{both}/{miner}")) for miner in range(3)]
     averaged = [layout.reduce(i, [u[i] for u in updates], [0.31, 0.27, 0.42]) for i in range(len(layout))]
-    state = state.step(averaged, Outer(lr=0.9, momentum=0.7))
+    state = State(layout, state.weights, state.momentum).step(averaged, Outer(lr=0.9, momentum=0.7), 0)
 print(state.hash)
 """
 
@@ -36,17 +39,17 @@ def test_the_outer_step_is_torchs_nesterov():
     optimizer = torch.optim.SGD([weights], lr=0.7, momentum=0.9, nesterov=True)
     for _ in range(4):
         weights.grad = torch.randn(300)
-        state = state.step(layout.encode_update(weights.grad), Outer(lr=0.7, momentum=0.9))
+        state = state.step(layout.encode_update(weights.grad), Outer(lr=0.7, momentum=0.9), 0)
         optimizer.step()
     torch.testing.assert_close(state.weights, weights.detach())
 
 
 def test_the_hash_depends_on_neither_threads_nor_vector_width():
-    def final_hash(threads, **environment):
-        command = [sys.executable, "-c", THREE_ROUNDS, str(threads)]
+    def final_hash(threads, path, **environment):
+        command = [sys.executable, "-c", THREE_ROUNDS, str(threads), path]
         return subprocess.check_output(command, env=os.environ | environment, text=True).strip()
 
-    hashes = {final_hash(1), final_hash(7), final_hash(2, ATEN_CPU_CAPABILITY="default")}
+    hashes = {final_hash(1, "kernels"), final_hash(7, "torch"), final_hash(2, "torch", ATEN_CPU_CAPABILITY="default")}
     assert [len(found) for found in hashes] == [64]
 
 

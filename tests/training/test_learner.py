@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -141,7 +143,7 @@ def test_running_out_of_memory_halves_the_micro_batch_and_loses_nothing(spec, da
 
     rows, room, roomy = dataset.rows(dataset.draw(8)), 2, make_learner(spec, dataset)
     learner.model.get_input_embeddings().register_forward_pre_hook(allocate)
-    assert learner.step(rows, 0) == pytest.approx(roomy.step(rows, 0))
+    assert learner.step(rows, 0).item() == pytest.approx(roomy.step(rows, 0).item())
     torch.testing.assert_close(learner.weights(), roomy.weights(), atol=1e-4, rtol=0)
     assert learner.micro_batch == 2 and "halved to 4" in caplog.text
     room = 0
@@ -171,3 +173,10 @@ def test_a_miners_rate_climbs_at_the_start_of_each_round(spec, dataset):
     learner.optimizers[0].register_step_pre_hook(lambda optimizer, *_: rates.append(optimizer.param_groups[0]["lr"]))
     train(Job(learner, dataset, learner.weights(), 7, 6, "", "", 8))
     assert rates == pytest.approx([0.0025, 0.005, 0.0075, 0.01, 0.01])
+
+
+def test_a_head_start_on_an_unchanged_state_gives_the_update_of_one_go(spec, dataset):
+    learner, clock = make_learner(spec.changed(inner={"ramp_steps": 6}), dataset), iter([False, False, True])
+    job = Job(learner, dataset, learner.weights(), 1, 2, "", "", 8)
+    whole, resumed = train(job), train(replace(job, head_start=train(replace(job, out_of_time=clock.__next__))))
+    assert resumed.rows == whole.rows and (resumed.delta - whole.delta).norm() < 1e-2 * whole.delta.norm()

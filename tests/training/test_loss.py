@@ -3,6 +3,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from template.training import loss
+from template.training.model import build_model
 from tests.kit import make_learner
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -34,3 +35,16 @@ def test_every_kind_of_head_gives_the_loss_of_transformers(spec, dataset, archit
     tokens = torch.tensor(row.tokens)[None].long()
     assert learner.losses([row]).mean == pytest.approx(learner.model(tokens, labels=tokens).loss.item(), rel=1e-5)
     assert learner._plain_head == fused
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+def test_wide_layers_give_the_gradients_of_transformers(spec, dataset, architecture):
+    config = SIZES | {"hidden_size": 128} | ({"intermediate_size": 160} if architecture == "llama" else {})
+    spec = spec.changed(model={"architecture": architecture, "config": config})
+    learner, plain = make_learner(spec, dataset), build_model(spec, dataset.index)
+    row = next(row for row in dataset.rows(dataset.draw(20)) if row.targets == len(row) - 1)
+    tokens = torch.tensor(row.tokens)[None].long()
+    learner._gradient([row], 1 / row.targets)
+    plain(tokens, labels=tokens).loss.backward()
+    for name, parameter in plain.named_parameters():
+        torch.testing.assert_close(learner.parameters[name].grad, parameter.grad, atol=1e-5, rtol=1e-3)

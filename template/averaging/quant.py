@@ -1,0 +1,58 @@
+"""The `quant` codec: through the compiled kernels on a CPU, and through torch elsewhere."""
+
+import ctypes
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from template.averaging.codecs import Codec, finite, from_bytes, pack, row_sums, rows_of, to_bytes, unpack
+
+BLOCK = 64
+
+# An install with no C compiler has none, and is slower.
+KERNELS = ctypes.CDLL(_built.origin) if (_built := find_spec("template.averaging.kernels")) else None
+if KERNELS is not None:
+    KERNELS.quant_encode.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_void_p
+    KERNELS.quant_add.argtypes = *KERNELS.quant_encode.argtypes, ctypes.c_float
+
+
+def _kernels_for(values: Tensor) -> ctypes.CDLL | None:
+    fits = values.is_cpu and values.dtype == torch.float32 and values.is_contiguous() and not len(values) % BLOCK
+    return KERNELS if fits else None
+
+
+@dataclass(frozen=True)
+class Quant(Codec):
+    """Every value as one of 2^bits evenly spaced levels. The bytes: a bf16 spacing for each block, then the codes."""
+
+    bits: int
+
+    def size(self, count: int) -> int:
+        return -(-count // BLOCK) * (2 + BLOCK * self.bits // 8)
+
+    def encode(self, values: Tensor, seed: str = "") -> bytes:
+        if kernels := _kernels_for(values):
+            out = ctypes.create_string_buffer(self.size(len(values)))
+            kernels.quant_encode(values.data_ptr(), len(values) // BLOCK, self.bits, out)
+            return out.raw
+        blocks, half = rows_of(values, BLOCK), 1 << (self.bits - 1)
+        if self.bits == 2:
+            # Four levels cannot afford to span the outliers. This spacing has the least error on normal values.
+            spacing = (row_sums(blocks.abs()) * (1.25 / BLOCK)).bfloat16()
+        else:
+            spacing = (blocks.abs().amax(dim=1, keepdim=True) * (1 / (half - 0.5))).bfloat16()
+        levels = (blocks / spacing.float()).nan_to_num_(0.0).floor_().clamp_(-half, half - 1)
+        return to_bytes(spacing.view(-1)) + pack(levels.add_(half).to(torch.uint8), self.bits)
+
+    def add(self, total: Tensor, data: bytes, scale: float = 1.0, seed: str = "") -> Tensor:
+        self.check_size(data, len(total))
+        blocks, half = -(-len(total) // BLOCK), 1 << (self.bits - 1)
+        spacing = from_bytes(data[: 2 * blocks], torch.bfloat16).float()
+        finite(spacing * half)
+        if kernels := _kernels_for(total):
+            kernels.quant_add(total.data_ptr(), blocks, self.bits, data, scale)
+            return total
+        levels = unpack(data[2 * blocks :], self.bits, total.device).view(blocks, BLOCK).float().sub_(half - 0.5)
+        return total.add_(levels.mul_(spacing.to(total.device)[:, None]).mul_(scale).view(-1)[: len(total)])

@@ -1,0 +1,41 @@
+"""Matrix products through oneDNN, which on some CPUs is twice as fast as the BLAS that torch picks for fp32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+LEAST_WIDTH = 128  # below which the call costs more than it saves
+
+
+def _suits(inputs: Tensor, weight: Tensor) -> bool:
+    plain = inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return plain and inputs.numel() > 0 and min(weight.shape) >= LEAST_WIDTH and torch.backends.mkldnn.is_available()
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    out: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return out
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(inputs if context.needs_input_grad[1] else None, weight)
+        return _product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), needs, rows = context.saved_tensors, context.needs_input_grad, outer.flatten(0, -2)
+        return (
+            _product(outer, weight.T) if needs[0] else None,
+            _product(rows.T, inputs.flatten(0, -2).T) if needs[1] else None,
+            rows.sum(0) if needs[2] else None,
+        )
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `torch.nn.functional.linear`."""
+    out: Tensor = (_Linear.apply if _suits(inputs, weight) else functional.linear)(inputs, weight, bias)
+    return out
