@@ -10,6 +10,10 @@ from template.cli.common import DataOption, JsonOption, RoundsOption, RunOption,
 from template.process import refusals, run_until_stopped
 from template.spec import load_spec
 
+Values = Annotated[int, typer.Option(min=1 << 20, help="In an update.")]
+Repeats = Annotated[int, typer.Option(min=1, help="Of each timing.")]
+Keep = Annotated[Path | None, typer.Option(help="A new folder in which to keep the devnet.")]
+
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, no_args_is_help=True)
 
 
@@ -25,13 +29,17 @@ def convergence(
     rounds: RoundsOption = None,
     seed: Annotated[list[int] | None, typer.Option(min=0, help="Repeat for each seed; 1 and 2 if unset.")] = None,
     miners: Annotated[int, typer.Option(min=2)] = 8,
+    codec: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Repeat for each; the spec's if unset.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """A swarm against one miner alone, and against exact DDP on the same tokens."""
     from benchmarks.convergence import compare
 
     spec = load_spec(run)
-    print_figures(compare(spec.changed(rounds=rounds or spec.rounds), data, seed or [1, 2], miners), as_json)
+    spec = spec.changed(rounds=rounds or spec.rounds)
+    print_figures(compare(spec, data, seed or [1, 2], miners, [name.lower() for name in codec or []]), as_json)
 
 
 @app.command()
@@ -55,7 +63,7 @@ def cheats(
 def chaos(
     seed: Annotated[int, typer.Option(min=0)] = 1,
     rounds: Annotated[int, typer.Option(min=1, help="Rounds with faults.")] = 32,
-    dir: Annotated[Path | None, typer.Option(help="A new folder in which to keep the devnet.")] = None,
+    dir: Keep = None,
     as_json: JsonOption = False,
 ) -> None:
     """Real processes under kills, freezes, cut links, lying reducers and chain stalls."""
@@ -63,6 +71,47 @@ def chaos(
 
     with tempfile.TemporaryDirectory() as scratch:
         print_figures(run_until_stopped(survive((dir or Path(scratch)).resolve(), seed, rounds)) or {}, as_json)
+
+
+@app.command()
+def allreduce(values: Values = 25_000_000, repeats: Repeats = 5, as_json: JsonOption = False) -> None:
+    """Four miners and a validator against hivemind's averager: CPU time, bytes, slow links and a killed peer."""
+    from benchmarks.allreduce import against_hivemind
+
+    print_figures(run_until_stopped(against_hivemind(values, repeats)) or {}, as_json)
+
+
+@app.command()
+def scale(values: Values = 25_000_000, repeats: Repeats = 3, as_json: JsonOption = False) -> None:
+    """The exchange with 4 to 32 miners, and with ten times the values."""
+    from benchmarks.allreduce import at_scale
+
+    print_figures(run_until_stopped(at_scale(values, repeats)) or {}, as_json)
+
+
+@app.command()
+def inner(repeats: Repeats = 2, as_json: JsonOption = False) -> None:
+    """The training loop against transformers' Trainer."""
+    from benchmarks.inner import against_trainer
+
+    print_figures(run_until_stopped(against_trainer(repeats)) or {}, as_json)
+
+
+@app.command()
+def utilisation(rounds: Annotated[int, typer.Option(min=1)] = 5, dir: Keep = None, as_json: JsonOption = False) -> None:
+    """The share of its time that a miner trains, on slow links."""
+    from benchmarks.utilisation import measure
+
+    with tempfile.TemporaryDirectory() as scratch:
+        print_figures(run_until_stopped(measure((dir or Path(scratch)).resolve(), rounds)) or {}, as_json)
+
+
+@app.command()
+def gpu(device: str = "cuda", as_json: JsonOption = False) -> None:
+    """The codecs against a device copy, and training against a plain bf16 loop."""
+    from benchmarks.gpu import measure
+
+    print_figures(measure(device), as_json)
 
 
 with refusals():

@@ -20,9 +20,10 @@ from template.incentive.judge import Case, Judge, Judgement, Submission
 from template.incentive.screen import Refusal
 from template.incentive.standings import Standings
 from template.metagraph import Metagraph, Neuron
+from template.node.packing import pack_update
 from template.node.reveal import Reveal
 from template.node.run import Run
-from template.protocol import Charter, Commitment, Kind, Manifest, Peer, Receipt, Request, Status, Verdict, digest_of
+from template.protocol import Charter, Commitment, Kind, Peer, Receipt, Request, Status, Verdict, digest_of
 from template.storage.blobs import Blobs, round_shelf
 from template.swarm.client import Swarm
 from template.swarm.identity import Identity
@@ -121,20 +122,12 @@ class Arena:
         player.rows += self._learner.rows_trained - before
         if uid not in self._made:
             return None
-        parts = self._run.layout.encode_update(self._made[uid].delta)
-        manifest = Manifest(
-            signer=wallet.hotkey,
-            run=self._run.digest,
-            round=self.round,
-            peer_id=self._peer_ids[uid],
-            base=self.state.hash,
-            rows=self._made[uid].rows,
-            parts=tuple(map(digest_of, parts)),
-        ).signed(wallet.sign)
-        for blob in [] if player.name == "withhold" else [manifest.encode(), *parts]:
+        about = {"run": self._run.digest, "peer_id": self._peer_ids[uid], "base": self.state.hash}
+        blobs = pack_update(self._made[uid], self._run.layout, wallet, number=self.round, **about)
+        for blob in [] if player.name == "withhold" else blobs:
             self._blobs[uid].put(blob, round_shelf(self.round))
         peer_id = self._peer_ids[0 if player.name == "impostor" else uid]
-        return Commitment(Kind.UPDATE, self.round, peer_id, manifest.digest).encode()
+        return Commitment(Kind.UPDATE, self.round, peer_id, digest_of(blobs[0])).encode()
 
     def _judged(self, validator: int, miners: list[Neuron], entries: Mapping[int, Submission | Refusal]) -> Judgement:
         name, began = f"validator {validator} of {self._learner.spec.seed} in {self.round}", time.thread_time()

@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean, median
@@ -20,12 +20,12 @@ from typing import Any
 from benchmarks.arena import VALIDATORS, Arena, Player
 from benchmarks.convergence import swarm_rounds
 from benchmarks.learners import WORKERS, Metered
-from template.devnet.strategies import STRATEGIES, scaled
+from template.devnet.strategies import STRATEGIES, cut_short, scaled
 from template.protocol import Verdict
 from template.spec import Spec
 from template.training.dataset import Dataset
 from template.training.inputs import find_data
-from template.training.job import train
+from template.training.job import Job, Strategy, Update, train
 from template.training.prepare.pipeline import Recipe, prepare
 
 JOINS = (1, 1, 2, 3)  # the round in which each honest miner starts
@@ -51,6 +51,25 @@ def docstring_data(tokenizer: str, folder: Path) -> Path:
     return folder / "data"
 
 
+def slow_machine(ahead: bool) -> Strategy:
+    """One that has time for three quarters of the steps in the training phase, and may take the rest `ahead`."""
+    head, memory = None, {}
+
+    def strategy(job: Job) -> Update:
+        nonlocal head, memory
+        steps = job.learner.spec.inner.steps
+        job.learner.recall(memory)  # all players share one learner
+        update = cut_short(replace(job, head_start=head), steps - steps // 4)
+        if ahead:
+            early = replace(
+                job, weights=job.weights - update.delta, round=job.round + 1, outer_steps=job.outer_steps + 1
+            )
+            head, memory = cut_short(early, steps // 4), job.learner.memory()
+        return update
+
+    return strategy
+
+
 def contest(spec: Spec, dataset: Dataset, warm: int, rounds: int) -> Outcome:
     learner = Metered(spec, dataset)
     state, _ = swarm_rounds(learner, dataset, len(JOINS), warm)
@@ -60,6 +79,7 @@ def contest(spec: Spec, dataset: Dataset, warm: int, rounds: int) -> Outcome:
         arena.seat(
             [Player("honest", train, joins) for joins in JOINS]
             + [Player(name, STRATEGIES[name](arena.accomplice)) for name in names]
+            + [Player("waiting", slow_machine(False)), Player("overlapping", slow_machine(True))]
             + [Player(name, arena.accomplice) for name in ("impostor", "withhold")]
         )
         harmful, turned = 0, False

@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from benchmarks.codecs import with_codec
 from benchmarks.learners import WORKERS, Metered
 from template.averaging.parts import Layout
 from template.averaging.state import State
@@ -109,9 +110,9 @@ def tune(name: str, spec: Spec, method: Callable[[Spec], Outcome]) -> Tuned:
     return best
 
 
-def compare(spec: Spec, data: Path | None, seeds: Sequence[int], miners: int) -> dict[str, Any]:
-    """The baselines are tuned on the first seed. The swarm runs the spec as it is."""
-    began = time.monotonic()
+def compare(spec: Spec, data: Path | None, seeds: Sequence[int], miners: int, codecs: Sequence[str]) -> dict[str, Any]:
+    """The baselines are tuned on the first seed. The swarm runs the spec as it is, or with each of `codecs`."""
+    began, specs = time.monotonic(), {name: with_codec(spec, name) for name in codecs} or {spec.codec.update.name: spec}
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(WORKERS) as pool:
         dataset = Dataset.open(find_data(spec, data, Path(scratch, "data")))
         first = spec.changed(seed=seeds[0])
@@ -122,14 +123,27 @@ def compare(spec: Spec, data: Path | None, seeds: Sequence[int], miners: int) ->
 
         ddp = pool.submit(baseline, "ddp", [partial(synchronous, dataset=dataset, miners=miners)])
         solo = pool.submit(baseline, "solo", [partial(synchronous, dataset=dataset, miners=1)])
-        swarms = list(pool.map(lambda seed: swarm(spec.changed(seed=seed), dataset, miners), seeds))
+        jobs = {
+            name: [pool.submit(swarm, each.changed(seed=seed), dataset, miners) for seed in seeds]
+            for name, each in specs.items()
+        }
+        by_codec = {name: [job.result() for job in own] for name, own in jobs.items()}
+        swarms = next(iter(by_codec.values()))
         outcomes = {"solo": solo.result()[1], "swarm": swarms, "ddp": ddp.result()[1]}
     losses = {name: [outcome.loss for outcome in found] for name, found in outcomes.items()}
     mean = {name: fmean(found) for name, found in losses.items()}
+
+    def figures(found: Sequence[Outcome]) -> dict[str, float]:
+        loss, sent = fmean(outcome.loss for outcome in found), found[0].sent / outcomes["ddp"][0].sent
+        return {
+            "swarm": loss,
+            "gap_closed": (mean["solo"] - loss) / (mean["solo"] - mean["ddp"]),
+            "traffic_ratio": sent,
+        }
+
     return {
-        **mean,
-        "gap_closed": (mean["solo"] - mean["swarm"]) / (mean["solo"] - mean["ddp"]),
-        "traffic_ratio": swarms[0].sent / outcomes["ddp"][0].sent,
+        **mean | figures(swarms),
+        "by_codec": {name: figures(found) for name, found in by_codec.items()},
         "seeds": list(seeds),
         "by_seed": losses,
         "tuned": {

@@ -11,9 +11,10 @@ from template.consensus import Round
 from template.errors import BadMessage, Setback, WaggleError
 from template.node.follower import Follower
 from template.node.node import Node, launch, surviving
+from template.node.packing import pack_update
 from template.node.run import validator_peers
-from template.node.work import train_round
-from template.protocol import NO_DIGEST, Commitment, Kind, Manifest, Receipt, digest_of
+from template.node.work import Trainer
+from template.protocol import NO_DIGEST, Commitment, Kind, Receipt, digest_of
 from template.report.journal import SCORES_FILE, append_lines
 from template.storage.blobs import round_shelf
 from template.tasks import together
@@ -25,6 +26,7 @@ log = logging.getLogger("neurons.miner")
 
 class Miner:
     follower: Follower
+    trainer: Trainer
 
     def __init__(self, node: Node, strategy: Strategy = train) -> None:
         self.node, self.strategy = node, strategy
@@ -34,12 +36,13 @@ class Miner:
         if not await self.node.publish_address():
             log.warning("No public address was found, so this miner only calls out. Set --axon.external_ip to reduce.")
         self.follower = await Follower.join(self.node)
+        self.trainer = Trainer(self.follower, self.strategy)
         with self.follower.saving_on_exit():
             async for round_ in self.follower.rounds():
                 await self.play(round_)
 
     async def play(self, round_: Round) -> None:
-        run = self.follower.run
+        run, update, receipt = self.follower.run, None, None
         with surviving(f"take part in round {round_.number}"):
             await self.check_in()
             self.follower.check_current(round_)
@@ -47,13 +50,15 @@ class Miner:
                 await self.offer_to_reduce(round_)
             elif not run.charter.ends:
                 update = await self.train(round_)
+                self.trainer.go_on(update)  # with the next round's rows, in the background
                 blobs = await self.commit(round_, update)
                 await self.reveal(round_, blobs)
         with surviving(f"follow round {round_.number}"):
             await self.follower.follow(round_)  # waits for the seal, all-reduces and steps
             if run.digest == self.follower.run.digest and not run.charter.ends:
-                await self.log_receipt(round_)
-        await self.follower.finish(round_)
+                receipt = await self.fetch_receipt(round_)
+        paid = receipt.model_dump(mode="json", include={"verdict", "reason", "weight"}) if receipt else {}
+        await self.follower.finish(round_, train_loss=update and update.loss, **paid)
 
     async def check_in(self) -> None:
         """Raises Setback while the hotkey has no UID."""
@@ -79,27 +84,18 @@ class Miner:
         if batch > run.spec.inner.max_batch:
             raise WaggleError(f"--neuron.batch is {batch}, and the run allows {run.spec.inner.max_batch}. Lower it.")
         receipt = self.receipts[-1] if self.receipts else None
-        update = await train_round(self.follower, round_, self.strategy, node.wallet.hotkey, batch, receipt)
-        loss = "" if update.loss is None else f" at loss {update.loss:.4f}"
-        log.info("Round %d: trained %d rows%s", round_.number, update.rows, loss)
-        return update
+        with node.phases.timing("train"):
+            return await self.trainer.train(round_, node.wallet.hotkey, batch, receipt)
 
     async def commit(self, round_: Round, update: Update) -> list[bytes]:
         """Commit to the update on chain, and return its blobs, which are not served yet."""
         node, run = self.node, self.follower.run
-        encoding = asyncio.to_thread(run.layout.encode_update, update.delta)
-        parts, _ = await asyncio.gather(encoding, self.greet_validators())
-        manifest = Manifest(
-            signer=node.wallet.hotkey,
-            run=run.digest,
-            round=round_.number,
-            peer_id=node.swarm.peer_id,
-            base=self.follower.state.hash,
-            rows=update.rows,
-            parts=tuple(map(digest_of, parts)),
-        ).signed(node.wallet.sign)
-        await self.put_on_chain(round_, manifest.digest)
-        return [manifest.encode(), *parts]
+        about = {"run": run.digest, "peer_id": node.swarm.peer_id, "base": self.follower.state.hash}
+        with node.phases.timing("commit"):
+            packing = asyncio.to_thread(pack_update, update, run.layout, node.wallet, number=round_.number, **about)
+            blobs, _ = await asyncio.gather(packing, self.greet_validators())
+            await self.put_on_chain(round_, digest_of(blobs[0]))
+        return blobs
 
     async def put_on_chain(self, round_: Round, digest: str) -> None:
         commitment = Commitment(Kind.UPDATE, round_.number, self.node.swarm.peer_id, digest)
@@ -111,10 +107,10 @@ class Miner:
         for blob in reversed(blobs):  # the manifest last, so that the wait for it is no part of a measured bandwidth
             self.node.publish([await asyncio.to_thread(self.node.blobs.put, blob, round_shelf(round_.number))])
 
-    async def log_receipt(self, round_: Round) -> None:
+    async def fetch_receipt(self, round_: Round) -> Receipt | None:
         node, seal, sealer = self.node, self.follower.seal, self.follower.sealer
         if seal.round != round_.number:
-            return
+            return None
         if node.me.address and any(m.peer.uid == node.me.uid and not m.peer.address for m in seal.roster):
             log.warning(
                 "%s found %s closed, so this miner only calls out. Open or map that port.", sealer, node.me.address
@@ -124,9 +120,7 @@ class Miner:
             raise BadMessage(f"{sealer} sent another receipt than the one asked for")
         self.receipts.append(receipt)
         append_lines(node.folder / SCORES_FILE, [receipt.encode()])
-        log.info(
-            "Round %d: weight %.3f from %s, %s: %s", seal.round, receipt.weight, sealer, receipt.verdict, receipt.reason
-        )
+        return receipt
 
 
 def main(argv: Sequence[str], strategy: Strategy = train) -> None:

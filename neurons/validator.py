@@ -1,7 +1,6 @@
 """The validator: tests every update, seals the round, and pays for the work that it found."""
 
 import asyncio
-import logging
 import sys
 from collections.abc import Sequence
 
@@ -14,17 +13,16 @@ from template.node.scorer import Scorer
 from template.node.sealing import announce, seal_idle_round, seal_round
 from template.node.succession import Succession
 from template.node.weights import WeightSetter
-from template.node.work import train_round
+from template.node.work import Trainer
 from template.protocol import Seal
 from template.report.journal import write_event
 from template.training.job import Update, train
-
-log = logging.getLogger("neurons.validator")
 
 
 class Validator:
     follower: Follower
     scorer: Scorer
+    trainer: Trainer
 
     def __init__(self, node: Node) -> None:
         self.node, self.weights, self.succession = node, WeightSetter(node), Succession(node)
@@ -58,7 +56,8 @@ class Validator:
         reference = await self.train_reference(round_)
         screening, tally = await self.scorer.screen(round_, reference.delta), self.scorer.tally
         await self.scorer.settle(screening)
-        await seal_round(self.follower, round_, next_run, screening.entries, screening.judgement, tally)
+        with self.node.phases.timing("seal"):
+            await seal_round(self.follower, round_, next_run, screening.entries, screening.judgement, tally)
 
     async def join(self) -> None:
         node = self.node
@@ -70,7 +69,7 @@ class Validator:
             )
         await announce(node)
         self.follower = await Follower.join(node, self.succession.found)
-        self.scorer = Scorer(self.follower)
+        self.scorer, self.trainer = Scorer(self.follower), Trainer(self.follower, train)
         inputs = {"data": node.settings.data, "model": node.settings.model}  # where an audit will find them
         facts = {name: path and str(path.resolve()) for name, path in inputs.items()} | {"hotkey": node.wallet.hotkey}
         seal = self.follower.seal
@@ -79,14 +78,13 @@ class Validator:
     async def train_reference(self, round_: Round) -> Update:
         """While the miners train, train one honest update to hold theirs against, on rows that they cannot know."""
         secret = self.node.identity.sign(f"waggle/reference/{round_.number}".encode()).hex()
-        return await train_round(self.follower, round_, train, secret, self.follower.run.spec.inner.batch)
+        with self.node.phases.timing("train"):
+            return await self.trainer.train(round_, secret, self.follower.run.spec.inner.batch)
 
     async def loss(self) -> float | None:
         """The held-out loss of the state that this node holds."""
         with surviving("measure the held-out loss"):
-            loss = (await asyncio.to_thread(self.scorer.judge.validate, self.follower.state)).mean
-            log.info("After round %d: loss %.4f, state %s", self.follower.seal.round, loss, self.follower.state.hash)
-            return loss
+            return (await asyncio.to_thread(self.scorer.judge.validate, self.follower.state)).mean
         return None
 
 

@@ -17,6 +17,13 @@ if [ ! -x .venv/tools/bin/minio ]; then
   "$conda" create -qy -p "$PWD/.venv/tools" --override-channels -c conda-forge minio-server >/dev/null
 fi
 
+[ -x .venv/tools/bin/pm2 ] || npm install --silent --global --prefix .venv/tools pm2@7
+if ! command -v chromium >/dev/null; then
+  admin=$([ "$(id -u)" = 0 ] || echo sudo)
+  $admin apt-get update -qq
+  $admin env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium >/dev/null
+fi
+
 ruff check .
 ruff format --check .
 mypy

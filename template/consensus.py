@@ -23,9 +23,14 @@ class Round:
     end: int
 
     @property
+    def stop(self) -> int:
+        """Where training stops, to leave time for the commitment."""
+        return self.commit - COMMIT_MARGIN
+
+    @property
     def rows_block(self) -> int:
-        """The block whose hash seeds the miners' rows: the commit deadline of the round before."""
-        return self.commit - (self.end - self.start)
+        """The block whose hash seeds the miners' rows: that at which training stopped in the round before."""
+        return self.stop - (self.end - self.start)
 
 
 @dataclass(frozen=True)

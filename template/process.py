@@ -1,7 +1,10 @@
 """How a Waggle program starts, stops and reports a refusal."""
 
 import asyncio
+import os
+import shutil
 import signal
+import subprocess
 import sys
 import threading
 from collections.abc import Coroutine, Iterator
@@ -29,6 +32,19 @@ def refusals() -> Iterator[None]:
         cause = as_text(f"{error.filename}: {error.strerror}" if error.filename else str(error))
         print(f"Error: {cause}. Check the path, its permissions and the free space.", file=sys.stderr)
         sys.exit(1)
+
+
+@contextmanager
+def staying_down_under_pm2() -> Iterator[None]:
+    """pm2 would start a neuron with bad settings again for ever, unless it was given `stop_exit_codes`."""
+    try:
+        yield
+    except SystemExit as stop:
+        unguarded = "pm_id" in os.environ and "stop_exit_codes" not in os.environ
+        if stop.code == EXIT_BAD_INPUT and unguarded and (pm2 := shutil.which("pm2")):
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # which is how pm2 will do it
+            subprocess.run([pm2, "--silent", "stop", os.environ["pm_id"]], check=False)  # noqa: SIM112
+        raise
 
 
 @contextmanager

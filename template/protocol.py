@@ -327,13 +327,14 @@ class Tally(Signed):
 
 
 class Request(Message):
-    """The one message that opens a stream: a greeting, a blob by digest, a receipt by round and UID, or a charter."""
+    """The one message that opens a stream: a greeting, a blob, a receipt, a charter, or a port to test."""
 
     MAX_BYTES = 2 * Charter.MAX_BYTES + 256
     hello: Binding | None = None
     charter: str | None = None  # the owner's offer to a validator, as it was signed
     blob: Digest | None = None
-    receipt: tuple[Count, Uid] | None = None
+    receipt: tuple[Count, Uid] | None = None  # by round and UID
+    dial_back: int | None = Field(None, ge=1, le=65535)  # a port, at the address from which the caller came
     wait: float = Field(0, ge=0, le=10)  # seconds that the server may wait for what it does not have yet
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
@@ -39,11 +40,16 @@ def option(flags: str, variables: str, default: Any, description: str) -> Any:
     )
 
 
-def export_hub_token() -> None:
-    """The Hub's client reads HF_TOKEN from the environment alone. It has no flag, which `ps` would show."""
+def export_tokens() -> None:
+    """The Hub's and W&B's clients read their tokens from the environment. They have no flags, which `ps` would show."""
     with suppress(UnicodeDecodeError):  # which the settings report
-        if token := dotenv_values(".env", encoding="utf-8-sig").get("HF_TOKEN"):
-            os.environ.setdefault("HF_TOKEN", token)
+        for name, token in dotenv_values(".env", encoding="utf-8-sig").items():
+            if token and name.upper() in ("HF_TOKEN", "WANDB_API_KEY"):
+                os.environ.setdefault(name.upper(), token)
+
+
+def host_of(url: str) -> str:
+    return re.sub(r"://(?:[^/]*@)?([^/?#]*).*", r"://\1", url)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -166,7 +172,22 @@ class Storage(Options):
         return self
 
 
-class Settings(Account, Compute, Storage):
+class Monitoring(Options):
+    """Where a neuron's figures go, beside its logs."""
+
+    metrics_ip: IPvAnyAddress = option("--metrics.ip", "METRICS_IP", "127.0.0.1", "Where Prometheus can scrape.")
+    metrics_port: Annotated[int, Field(ge=0, le=65535)] = option(
+        "--metrics.port", "METRICS_PORT", 9091, "Its port; 0 for any that is free."
+    )
+    metrics_off: bool = option("--metrics.off", "METRICS_OFF", False, "Serve no metrics.")
+    wandb_project: str | None = option("--wandb.project", "WANDB_PROJECT", None, "Send each round to this W&B project.")
+    wandb_name: str | None = option("--wandb.run_name", "WANDB_NAME", None, "The W&B run's name.")
+    wandb_offline: bool = option("--wandb.offline", "WANDB_OFFLINE", False, "Only write W&B's files, to sync later.")
+    wandb_off: bool = option("--wandb.off", "WANDB_OFF", False, "No W&B, even if a project is set.")
+    tensorboard_dir: Path | None = option("--tensorboard.dir", "TENSORBOARD_DIR", None, "Write TensorBoard files here.")
+
+
+class Settings(Account, Compute, Storage, Monitoring):
     """Everything that a neuron can be told."""
 
     ip: IPvAnyAddress = option("--axon.ip", "AXON_IP", "0.0.0.0", "The address to listen on.")
@@ -212,4 +233,12 @@ class Settings(Account, Compute, Storage):
     )
     debug: bool = option("--logging.debug", "WAGGLE_DEBUG", False, "Log each transfer.")
     trace: bool = option("--logging.trace", "WAGGLE_TRACE", False, "Log hivemind's own detail as well.")
-    wandb_off: bool = option("--wandb.off", "WANDB_OFF", False, "Accepted for habit's sake: nothing is sent to W&B.")
+
+    def folder(self, hotkey: str) -> Path:
+        return (self.dir or Path("~/.waggle", str(self.netuid), hotkey)).expanduser()
+
+    def shown(self) -> str:
+        """What was set, as flags. Keys have no flag, and an endpoint is cut to its host, since it can hold one."""
+        flags, values = self.names("flags"), self.model_dump(exclude_unset=True, exclude_none=True)
+        words = {name: host_of(str(value)) if "://" in str(value) else value for name, value in values.items()}
+        return " ".join(f"{flags[name][0]}={word}" for name, word in words.items() if flags[name])

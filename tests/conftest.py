@@ -83,7 +83,7 @@ def neuron_flags(wallet_folder, tmp_path):
         yield lambda local, name: (
             f"--netuid 1 --subtensor.chain_endpoint {local.endpoint} --wallet.path {wallet_folder} --wallet.name {name}"
             f" --axon.ip 127.0.0.1 --axon.external_ip 127.0.0.1 --axon.port {ports.enter_context(reserved_port())}"
-            f" --neuron.dir {tmp_path / name} --neuron.threads 1"
+            f" --neuron.dir {tmp_path / name} --neuron.threads 1 --metrics.port 0"
         ).split()
 
 

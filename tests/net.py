@@ -8,8 +8,8 @@ import psutil
 from neurons.miner import Miner
 from neurons.validator import Validator
 from template.consensus import Calendar
-from template.node.charter import sign_charter
 from template.node.node import start_node
+from template.node.owner import sign_charter
 from template.protocol import Seal
 from template.report.journal import read_events, read_receipts
 from template.settings import Settings

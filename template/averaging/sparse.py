@@ -58,7 +58,9 @@ class TopK(Codec):
         codes, sizes = (kept < 0).to(torch.uint8), row_sums(kept.abs()) * (1 / self.keep)
         if self.bits == 2:
             high = kept.abs() > sizes
-            sides = [row_sums(kept.abs().where(side, 0)) / side.sum(1, keepdim=True).clamp(min=1) for side in (~high, high)]
+            sides = [
+                row_sums(kept.abs().where(side, 0)) / side.sum(1, keepdim=True).clamp(min=1) for side in (~high, high)
+            ]
             codes, sizes = codes | high.to(torch.uint8) << 1, torch.cat(sides, 1)
         places = (places + torch.arange(len(chunks), device=device)[:, None] * CHUNK).flatten()
         gaps = places.diff(prepend=places.new_full((1,), -1)) - 1

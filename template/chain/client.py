@@ -135,8 +135,17 @@ class Chain:
         """Each validator's UID to the shares that it has on chain."""
         return dict(await self._ask(lambda client: client.weights.weights(netuid=self.netuid)))
 
+    async def _number(self, item: Any) -> int:
+        return int(await self._ask(lambda client: client.query(item, [self.netuid])))
+
     async def weights_interval(self) -> int:
         """The blocks that must pass between two settings of weights."""
-        return int(
-            await self._ask(lambda client: client.query(bt.storage.SubtensorModule.WeightsSetRateLimit, [self.netuid]))
-        )
+        return await self._number(bt.storage.SubtensorModule.WeightsSetRateLimit)
+
+    async def takes_this_version(self) -> bool:
+        """Whether the subnet takes weights from this release."""
+        return await self._number(bt.storage.SubtensorModule.WeightsVersionKey) <= VERSION_KEY
+
+    async def registration_cost(self) -> float:
+        """In TAO. It moves with demand."""
+        return await self._number(bt.storage.SubtensorModule.Burn) / 1e9

@@ -13,6 +13,7 @@ import bittensor as bt
 
 from template.chain.local.substrate import SCHEME, LocalSubstrate
 from template.errors import Setback, WaggleError
+from template.settings import host_of
 
 PATIENCE_BLOCKS = 5  # for an answer, and also the longest pause between two tries to connect
 LEAST_PATIENCE = 5.0  # seconds
@@ -105,7 +106,7 @@ class Connection:
                 client = await self._connected()
                 result = await asyncio.wait_for(call(client), None if seconds == math.inf else seconds or self.patience)
             except _LOST as error:
-                cause = str(error) or "it gave no answer in time"
+                cause = str(error).replace(self.endpoint, host_of(self.endpoint)) or "it gave no answer in time"
                 if client is not None and client is self._client:
                     log.warning("Connecting to the chain again: %s", cause)
                     self._failures += 1

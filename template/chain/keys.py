@@ -32,6 +32,15 @@ class Wallet:
                 f"{folder / hotkey} cannot be read as a hotkey. Restore it with: btcli wallet regen-hotkey"
             ) from error
 
+    def unlock_coldkey(self) -> None:
+        """Asks for its password, if it has one."""
+        try:
+            self.sdk.coldkey  # noqa: B018
+        except (sp_core.KeyfileError, sp_core.WrongPasswordError, ValueError, FileNotFoundError) as error:
+            raise WaggleError(
+                f"The coldkey of {self.sdk.name!r} is missing, or its password is wrong. Register where the coldkey is."
+            ) from error
+
     def sign(self, data: bytes) -> bytes:
         return bytes(self.sdk.hotkey.sign(data))
 

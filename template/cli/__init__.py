@@ -2,10 +2,10 @@
 
 import typer
 
-from template.cli import data, devnet, models, neurons, owner, scores
+from template.cli import data, devnet, models, neurons, operator, owner, scores
 from template.cli.common import MORE_FLAGS
-from template.process import refusals
-from template.settings import export_hub_token
+from template.process import refusals, staying_down_under_pm2
+from template.settings import export_tokens
 
 app = typer.Typer(
     help="Train one language model with strangers, on Bittensor.",
@@ -15,6 +15,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(devnet.devnet)
+app.command(context_settings=MORE_FLAGS)(operator.doctor)
+app.command(context_settings=MORE_FLAGS)(operator.register)
 app.command(context_settings=neurons.OWN_FLAGS)(neurons.miner)
 app.command(context_settings=neurons.OWN_FLAGS)(neurons.validator)
 app.command(context_settings=MORE_FLAGS, epilog=models.EPILOG)(models.train)
@@ -23,11 +25,12 @@ app.command(context_settings=MORE_FLAGS)(models.export)
 app.command()(scores.scores)
 app.command()(scores.explain)
 app.command(context_settings=MORE_FLAGS)(scores.audit)
+app.command()(operator.report)
 app.add_typer(data.app, name="data")
 app.add_typer(owner.app, name="run")
 
 
 def main() -> None:
-    with refusals():
-        export_hub_token()
+    with staying_down_under_pm2(), refusals():
+        export_tokens()
         app(prog_name="waggle")

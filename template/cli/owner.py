@@ -46,8 +46,8 @@ def _save(charter: Charter, out: Path) -> None:
 def _issue(account: Account, out: Path, sign: Callable[["Visit", "Wallet"], Awaitable[Charter]]) -> None:
     """Sign a charter, save it, and hand it to every validator."""
     from template.chain.keys import open_wallet
-    from template.node.charter import hand_over
     from template.node.enquiry import Visit
+    from template.node.owner import hand_over
 
     async def issue(owner: "Wallet") -> None:
         async with Visit.open(account.endpoint, account.netuid) as visit:
@@ -83,7 +83,7 @@ def start(
         raise WaggleError("--from-state takes the word latest, or a whole state hash from a validator's log.")
 
     from template.chain.keys import open_wallet
-    from template.node.charter import sign_charter
+    from template.node.owner import sign_charter
     from template.training.dataset import Dataset
 
     dataset, terms = Dataset.open(data or Path(str(loaded.data.path))), {"data_url": data_url, "from_round": from_round}
@@ -111,7 +111,7 @@ def amend(
     """Change the spec of the run that is going. Its state and standings carry over."""
     account, loaded = settings_of(context, Account), load_spec(spec)
 
-    from template.node.charter import sign_amendment
+    from template.node.owner import sign_amendment
     from template.training.dataset import Dataset
 
     async def sign(visit: "Visit", owner: "Wallet") -> Charter:
@@ -130,7 +130,7 @@ def end(context: typer.Context, from_round: FromRound = 0, out: Out = CHARTER) -
     """End the run. Until another starts, no one trains and the weight is burned."""
     account = settings_of(context, Account)
 
-    from template.node.charter import sign_ending
+    from template.node.owner import sign_ending
 
     async def sign(visit: "Visit", owner: "Wallet") -> Charter:
         return sign_ending((await visit.run())[0], owner, from_round)

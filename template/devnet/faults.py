@@ -53,8 +53,9 @@ class Fault:
     blocks: int  # how long it lasts
 
 
-def able_to_lie(member: Member) -> None:
-    member.argv = [__name__ if word == "neurons.miner" else word for word in member.argv]
+async def able_to_lie(members: Sequence[Member]) -> None:
+    for member in members:
+        member.argv = [__name__ if word == "neurons.miner" else word for word in member.argv]
 
 
 class Saboteur:

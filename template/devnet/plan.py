@@ -11,7 +11,7 @@ from template.devnet.cheats import CHEATS
 from template.devnet.processes import Member
 from template.errors import BadMessage, WaggleError, suggest
 from template.files import new_folder
-from template.node.charter import sign_charter
+from template.node.owner import sign_charter
 from template.protocol import Message
 from template.spec import MAX_SPEC_BYTES, Spec, load_spec
 from template.training.dataset import Dataset
@@ -81,6 +81,7 @@ class Plan(Message):
             "--axon.ip": "127.0.0.1",
             "--axon.external_ip": "127.0.0.1",
             "--axon.port": new_port(),
+            "--metrics.port": 0,
             "--neuron.dir": member.dir,
             "--neuron.last_round": last_round,
         }

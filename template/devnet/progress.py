@@ -25,7 +25,7 @@ def _last_words(member: Member) -> str:
 
 def invitation(endpoint: str) -> str:
     chain = f"--netuid {NETUID} --subtensor.chain_endpoint {endpoint} --wallet.name NAME --wallet.hotkey HOTKEY"
-    listen = "--axon.ip 127.0.0.1 --axon.external_ip 127.0.0.1 --axon.port 8091"
+    listen = "--axon.ip 127.0.0.1 --axon.external_ip 127.0.0.1 --axon.port 8091 --metrics.port 0"
     return (
         "To attach a neuron of your own (neurons/validator.py works alike, with its own hotkey and port):\n"
         f"  waggle register {chain}\n"

@@ -1,7 +1,7 @@
 """Setting a subnet up on the local chain, and running it to its last round."""
 
 import json
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,9 +61,9 @@ def _welcome_guests(ledger: Ledger, members: int) -> None:
 
 @asynccontextmanager
 async def open_devnet(
-    folder: Path, plan: Plan, rounds: int, adjust: Callable[[Member], None] = lambda _: None
+    folder: Path, plan: Plan, rounds: int, adjust: Callable[[Sequence[Member]], Awaitable[None]] | None = None
 ) -> AsyncIterator[Devnet]:
-    """Start the chain and the neurons, for `rounds` more rounds. `adjust` may change a member's command."""
+    """Start the chain and the neurons, for `rounds` more rounds. `adjust` may change the members' commands."""
     members, owner = plan.members(folder), throwaway_wallet("owner", folder / WALLETS)
     async with AsyncExitStack() as stack:
         stack.enter_context(sole_use(folder))
@@ -85,7 +85,8 @@ async def open_devnet(
             member.argv = plan.command(
                 member, accomplice, local.endpoint, played + rounds, lambda: stack.enter_context(reserved_port())
             )
-            adjust(member)
+        if adjust is not None:
+            await adjust(members)
         crew = await stack.enter_async_context(Crew.running(members))
         listed = [member.model_dump(mode="json") for member in members]
         write_atomically(folder / NODES_FILE, json.dumps(listed, indent=2).encode())

@@ -15,11 +15,13 @@ from template.chain.keys import verify
 from template.consensus import Claim
 from template.errors import BadMessage, Setback
 from template.metagraph import Metagraph
+from template.node.charter import checked_charter
 from template.protocol import Charter, DataIndex, Peer, Receipt, Request, Seal, Status, digest_of
 from template.swarm.identity import Identity
-from template.swarm.link import Link
+from template.swarm.link import IPAddress, Link
 
 SECONDS = 30  # for each answer
+LOOPBACK = ip_address("127.0.0.1")
 
 
 class Missing(Setback):
@@ -28,18 +30,19 @@ class Missing(Setback):
 
 @dataclass(frozen=True)
 class Visit:
+    netuid: int
     metagraph: Metagraph
     link: Link
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, endpoint: str, netuid: int) -> AsyncIterator[Self]:
+    async def open(cls, endpoint: str, netuid: int, ip: IPAddress = LOOPBACK, port: int = 0) -> AsyncIterator[Self]:
         async with Chain.connect(endpoint, netuid) as chain:
             metagraph = await chain.metagraph()
         with tempfile.TemporaryDirectory() as folder:
-            async with Link.listen(Identity(Path(folder, "peer.key")), ip_address("127.0.0.1"), 0) as link:
+            async with Link.listen(Identity(Path(folder, "peer.key")), ip, port) as link:
                 link.private_network = chain.is_local
-                yield cls(metagraph, link)
+                yield cls(netuid, metagraph, link)
 
     @property
     def claims(self) -> list[Claim]:
@@ -64,13 +67,13 @@ class Visit:
         return data
 
     async def run(self) -> tuple[Charter, DataIndex]:
-        """The charter in force, and its data's index."""
+        """The charter in force, and its data's index. Raises Setback or TooOld."""
         for claim in (claim for claim in self.claims if claim.has_seal):
             with suppress(Setback, BadMessage):
                 seal = Seal.decode(await self._blob(claim.peer, claim.commitment.digest, Seal.MAX_BYTES))
-                charter = Charter.decode(await self._blob(claim.peer, seal.charter, Charter.MAX_BYTES))
-                index = DataIndex.decode(await self._blob(claim.peer, charter.data, DataIndex.MAX_BYTES))
-                return charter.verified(verify, self.metagraph.owner), index
+                signed = await self._blob(claim.peer, seal.charter, Charter.MAX_BYTES)
+                charter = checked_charter(signed, self.metagraph.owner, self.netuid)
+                return charter, DataIndex.decode(await self._blob(claim.peer, charter.data, DataIndex.MAX_BYTES))
         raise Setback("No validator showed a run. Check that one is up, or start a run with: waggle run start")
 
     async def _receipt(self, claim: Claim, number: int, uid: int) -> Receipt | None:

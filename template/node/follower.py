@@ -33,6 +33,7 @@ class Follower:
         self._checked = -1  # the last round whose winning seal, or lack of one, was followed as far as it could be
         self._missed: int | None = None  # the round of a winning seal that this node has not reached
         self._all_reduce: AllReduce | None = None
+        self.free_learner: Callable[[], Awaitable[object]] | None = None  # awaited before another is built
 
     @classmethod
     async def join(cls, node: Node, found: Callable[[], Awaitable[None]] | None = None) -> Self:
@@ -57,6 +58,7 @@ class Follower:
         seal = await fetch_seal(node, claim)
         run = await open_run(node, claim, seal)
         state = await CatchUp(node, run, holders(node, claim, seal)).to(seal)
+        node.phases.take()
         log.info("Joined run %s after round %d, at state %s", run.spec.name, seal.round, state.hash)
         follower = cls(node, validating, run, claim.peer, seal, state)
         if validating and seal.parent is None:
@@ -120,13 +122,16 @@ class Follower:
         if live and (seal.run, seal.state_before) == (run.digest, self.state.hash):
             state = await self._step(claim, seal, live)
         if seal.charter != before.charter:
+            if self.free_learner is not None:
+                await self.free_learner()
             run = await open_run(node, claim, seal)
             state = state and replace(state, layout=run.layout)
             change = "ended" if run.charter.ends else "amended" if run.charter.amends else "started"
             log.info("The owner has %s run %s, after round %d", change, run.spec.name, seal.round)
         if state is None:
             log.info("Catching up to round %d, sealed by %s", seal.round, claim.peer)
-            state = await CatchUp(node, run, holders(node, claim, seal)).to(seal)
+            with node.phases.timing("catch-up"):
+                state = await CatchUp(node, run, holders(node, claim, seal)).to(seal)
         self.run, self.sealer, self.seal, self.state = run, claim.peer, seal, state
         await self._keeper.adopted(run, seal, before, state)
 
@@ -136,28 +141,30 @@ class Follower:
         seconds = (round_.end - round_.seal) * node.chain.block_time
         self._all_reduce = AllReduce(node.swarm, layout, seal, [claim.peer, *validator_peers(node)], seconds)
         checking = self._validating and seal.signer != node.wallet.hotkey
-        await self._all_reduce.run(check_all=checking, publish=node.publish)
+        with node.phases.timing("all-reduce"):
+            await self._all_reduce.run(check_all=checking, publish=node.publish)
         if self._all_reduce.wrong:
             write_event(node.folder, "wrong-average", round=seal.round, uid=claim.peer.uid, seal=seal.digest)
-        state = await asyncio.to_thread(stepped, self.state, seal, self.run.spec, node.blobs)
-        await asyncio.to_thread(store_state, node.blobs, state, round_shelf(seal.round))
+        with node.phases.timing("step"):
+            state = await asyncio.to_thread(stepped, self.state, seal, self.run.spec, node.blobs)
+            await asyncio.to_thread(store_state, node.blobs, state, round_shelf(seal.round))
         if self._validating:
             await self._all_reduce.test_reducers()
         return state
 
     async def finish(self, round_: Round, **fields: Any) -> None:
-        """Serve the others until the round is over, then write its event."""
+        """Serve the others until the round is over, then report it."""
         with surviving("wait for the round's end"):
             await self.node.chain.wait_for(round_.end)
         swarm, server, done, parts = self.node.swarm, self.node.server, self._all_reduce, set(self.seal.parts)
-        write_event(
-            self.node.folder,
-            "round",
+        self.node.telemetry.report_round(
             round=round_.number,
             time=time.time(),
             seal=self.seal.digest,
             state_hash=self.state.hash,
             sealed=self.seal.round == round_.number,
+            phases=self.node.phases.take(),
+            **self.run.learner.meter.take(),
             **swarm.take_traffic(),
             repairs=done.repairs if done else 0,
             reduced=done.reduced if done else [],

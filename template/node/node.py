@@ -7,15 +7,16 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from template import __version__
 from template.chain.client import Chain
 from template.chain.keys import Wallet, open_wallet
 from template.errors import BadMessage, Setback, WaggleError
 from template.files import sole_holder, sole_use
 from template.metagraph import Metagraph, Neuron
-from template.process import refusals, run_until_stopped
-from template.report.logs import start_logging
-from template.settings import Settings, export_hub_token
+from template.process import refusals, run_until_stopped, staying_down_under_pm2
+from template.report.logs import describe_machine, start_logging
+from template.report.phases import Phases
+from template.report.telemetry import Telemetry
+from template.settings import Settings, export_tokens
 from template.storage.blobs import PUBLIC, Blobs
 from template.storage.bucket import Bucket
 from template.storage.mirror import Mirror
@@ -26,7 +27,7 @@ from template.swarm.link import Link, join_address, parse_peers
 from template.swarm.peers import PeerMap
 from template.swarm.server import Server
 from template.training.dataset import SHARD_FOLDER, Dataset
-from template.training.learner import pick_device
+from template.training.learner import device_name, pick_device
 from template.training.ranks import leading
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,9 @@ class Node:
     swarm: Swarm
     server: Server
     metagraph: Metagraph  # the last one looked at
+    telemetry: Telemetry
     mirror: Mirror | None = None
+    phases: Phases = field(default_factory=Phases)
     stopping: threading.Event = field(default_factory=threading.Event)
 
     @property
@@ -103,16 +106,18 @@ async def start_node(settings: Settings) -> AsyncIterator[Node]:
     """Whatever can be checked without the network is checked first. Raises WaggleError."""
     endpoint, wallet, device = settings.endpoint, open_wallet(settings), pick_device(settings.device)
     overrides = parse_peers(settings.initial_peers) if settings.initial_peers else {}
-    folder = (settings.dir or Path("~/.waggle", str(settings.netuid), wallet.hotkey)).expanduser()
+    folder = settings.folder(wallet.hotkey)
     async with AsyncExitStack() as stack:
         stack.enter_context(sole_holder(f"waggle/{settings.netuid}/{wallet.hotkey}", f"the hotkey {wallet.hotkey}"))
         stack.enter_context(sole_use(folder))
         start_logging(folder, debug=settings.debug, trace=settings.trace)
+        log.info("%s", describe_machine())
+        log.info("Settings: %s", settings.shown())
+        telemetry = stack.enter_context(Telemetry.running(folder, settings))
         identity, blobs = Identity(folder / "peer.key"), _open_blobs(folder, settings)
         chain = await stack.enter_async_context(Chain.connect(endpoint, settings.netuid))
         if (me := (metagraph := await chain.metagraph()).find(wallet.hotkey)) is None:
-            flags = f"--netuid {settings.netuid} -w {settings.wallet_name} -H {settings.wallet_hotkey}"
-            raise WaggleError(f"The hotkey {wallet.hotkey} has no UID. Register: btcli subnets register {flags}")
+            raise WaggleError(f"The hotkey {wallet.hotkey} has no UID. Run `waggle register` with the same wallet.")
         mirror = None
         if settings.bucket_name is not None:
             bucket = await stack.enter_async_context(Bucket.open(settings, f"waggle/{settings.netuid}/{wallet.hotkey}"))
@@ -127,8 +132,8 @@ async def start_node(settings: Settings) -> AsyncIterator[Node]:
         peers = PeerMap(settings.netuid, metagraph)
         server, swarm = Server(binding, peers, blobs), Swarm(link, binding, peers, blobs, web)
         await link.serve(server.answer, server.gate)
-        log.info("Waggle %s: UID %d, peer %s, on %s, in %s", __version__, me.uid, swarm.peer_id, device, folder)
-        node = Node(settings, folder, wallet, identity, chain, swarm, server, metagraph, mirror)
+        log.info("UID %d, peer %s, on %s, in %s", me.uid, swarm.peer_id, device_name(device), folder)
+        node = Node(settings, folder, wallet, identity, chain, swarm, server, metagraph, telemetry, mirror)
         try:
             yield node
         finally:
@@ -143,8 +148,8 @@ def launch(role: str, life: Callable[[Node], Awaitable[None]], argv: Sequence[st
         async with start_node(settings) as node:
             await life(node)
 
-    with refusals():
+    with staying_down_under_pm2(), refusals():
         settings = Settings.parse(argv, role)
-        export_hub_token()
+        export_tokens()
         with leading(settings):
             run_until_stopped(live(settings))

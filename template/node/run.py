@@ -5,10 +5,8 @@ from concurrent.futures import wait
 from dataclasses import dataclass
 from typing import Self
 
-from template import __version__, consensus
+from template import consensus
 from template.averaging.parts import Layout
-from template.chain.keys import verify
-from template.errors import BadMessage, WaggleError
 from template.node.node import Node
 from template.protocol import Blob, Charter, DataIndex, Peer
 from template.spec import Spec
@@ -21,23 +19,6 @@ from template.training.learner import Halted, Learner
 from template.training.ranks import make_learner
 
 FETCH_BLOCKS = 10  # for a charter, a shard or a part of a state
-
-
-class TooOld(WaggleError):
-    """The owner has signed what this release cannot read."""
-
-
-def checked_charter(data: bytes, owner: str, netuid: int) -> Charter:
-    """Raises BadMessage unless this subnet's owner signed it for this subnet, and TooOld."""
-    try:
-        charter = Charter.decode(data).verified(verify, owner)
-    except BadMessage as error:
-        if Charter.vouched(data, verify, owner):
-            raise TooOld(f"Waggle {__version__} is too old for the owner's spec. Upgrade it. ({error})") from error
-        raise
-    if charter.netuid != netuid:
-        raise BadMessage(f"the charter is for subnet {charter.netuid}")
-    return charter
 
 
 def validator_peers(node: Node) -> list[Peer]:

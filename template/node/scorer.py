@@ -96,13 +96,15 @@ class Scorer:
             raise late
         rows_hash, deadline_hash = [await node.chain.block_hash(b) for b in (round_.rows_block, round_.commit)]
         reveal = Reveal(node.swarm, run, state.hash, round_, rows_hash, node.chain.block_time)
-        entries = self._excused(await reveal.collect(miners, self.standings))
+        with node.phases.timing("reveal"):
+            entries = self._excused(await reveal.collect(miners, self.standings))
         if await node.chain.block() >= round_.seal:  # it was frozen, and the miners were not slow
             raise late
         # No miner can know this seed before it reveals, and anyone can check it afterwards.
         seed = node.identity.sign(Tally.seeding(deadline_hash)).hex()
         case = Case(round_.number, state, miners, {uid: entry.outcome for uid, entry in entries.items()}, parts, seed)
-        judgement = await asyncio.to_thread(self.judge.judge, case, self.standings)
+        with node.phases.timing("screen"):
+            judgement = await asyncio.to_thread(self.judge.judge, case, self.standings)
         kept = await asyncio.to_thread(lambda: tuple(node.blobs.put(p, round_shelf(round_.number)) for p in parts))
         tally = Tally(
             signer=node.wallet.hotkey,

@@ -71,7 +71,7 @@ async def seal_idle_round(follower: Follower, round_: Round, run: Run, state: St
 async def _as_reached(node: Node, peers: Sequence[Peer]) -> list[Peer]:
     """Each peer with its bucket, and with no address if its port is closed, which tells it and the others so."""
     seconds = node.chain.block_time / 2
-    open_ports = await together(node.swarm.link.accepts_calls(peer, seconds) for peer in peers)
+    open_ports = await together(node.swarm.link.accepts_calls(peer.address, seconds) for peer in peers)
     return [
         p.model_copy(update={"address": p.address if is_open else None, "bucket": node.swarm.peers.bucket(p.peer_id)})
         for p, is_open in zip(peers, open_ports, strict=True)

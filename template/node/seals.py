@@ -6,8 +6,9 @@ from template import consensus
 from template.chain.keys import verify
 from template.consensus import Claim
 from template.errors import BadMessage
+from template.node.charter import checked_charter
 from template.node.node import Node
-from template.node.run import FETCH_BLOCKS, Run, checked_charter, validator_peers
+from template.node.run import FETCH_BLOCKS, Run, validator_peers
 from template.protocol import Charter, Peer, Seal
 from template.storage.blobs import PUBLIC
 

@@ -103,7 +103,12 @@ class CatchUp:
         return state
 
     async def _fetch_all(self, digests: Sequence[str], sizes: Sequence[int], shelf: str) -> None:
-        await each(lambda at: self._fetch(digests[at], sizes[at], shelf, turn=at), range(len(digests)), AT_ONCE)
+        async def fetch(at: int) -> None:
+            await self._fetch(digests[at], sizes[at], shelf, turn=at)
+            if at % 50 == 49:
+                log.info("Catching up: part %d of %d", at + 1, len(digests))
+
+        await each(fetch, range(len(digests)), AT_ONCE)
 
     async def _state(self, seal: Seal, shelf: str) -> State:
         layout = self._run.layout

@@ -11,9 +11,10 @@ from template.averaging.state import State
 from template.consensus import Round
 from template.errors import BadMessage, Setback, WaggleError
 from template.files import write_atomically
+from template.node.charter import TooOld, checked_charter
 from template.node.follower import Follower
 from template.node.node import Node
-from template.node.run import Run, TooOld, checked_charter
+from template.node.run import Run
 from template.node.sealing import seal_genesis
 from template.protocol import Charter
 from template.storage.checkpoints import Checkpoints, read_about, read_group

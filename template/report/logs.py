@@ -1,8 +1,15 @@
 """A neuron's readable log."""
 
 import logging
+import os
+import platform
+from importlib.metadata import version
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
+
+import psutil
+
+from template import __version__
 
 LOG_FILE = "neuron.log"
 
@@ -10,6 +17,12 @@ LOG_FILE = "neuron.log"
 def as_text(text: str) -> str:
     """Spell out line breaks, escape codes and the like, so that a peer's words cannot act on a terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def describe_machine() -> str:
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "bittensor", "hivemind"))
+    machine = f"{platform.platform()}, {os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"
+    return f"Waggle {__version__} on Python {platform.python_version()}, {libraries}; {machine}"
 
 
 class _Formatter(logging.Formatter):

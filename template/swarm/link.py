@@ -130,18 +130,18 @@ class Link:
         own = (ipaddress.ip_address(str(maddr).split("/")[2]) for maddr in await self._p2p.get_visible_maddrs())
         return next((ip for ip in own if ip.is_global), None)
 
-    def _target(self, peer: Peer) -> tuple[IPAddress, int] | None:
+    def _target(self, address: str | None) -> tuple[IPAddress, int] | None:
         """Anyone can publish any address, so one inside the operator's own network is not dialled."""
-        host, _, port = (peer.address or "").rpartition(":")
+        host, _, port = (address or "").rpartition(":")
         with suppress(ValueError):
             ip = ipaddress.ip_address(host.strip("[]"))
             if (ip.is_global or self.private_network) and 0 < int(port) < 65536:
                 return ip, int(port)
         return None
 
-    async def accepts_calls(self, peer: Peer, seconds: float = 5) -> bool:
-        """Whether the peer's published port is open. A connection that it made to us proves nothing."""
-        if (target := self._target(peer)) is None:
+    async def accepts_calls(self, address: str | None, seconds: float = 5) -> bool:
+        """Whether a port is open. A connection that its peer made to us proves nothing."""
+        if (target := self._target(address)) is None:
             return False
         try:
             _, writer = await asyncio.wait_for(asyncio.open_connection(str(target[0]), target[1]), seconds)
@@ -150,12 +150,23 @@ class Link:
         writer.close()
         return True
 
+    async def _dial_back(self, ip: str, port: int) -> tuple[Status, bytes]:
+        """Only the caller's own address is tried, so no one can scan another's ports through this node."""
+        if not await self.accepts_calls(address := join_address(ipaddress.ip_address(ip), port)):
+            raise BadMessage(f"it found {address} closed")
+        return Status.OK, ip.encode()
+
     async def serve(self, handler: Handler, gate: Gate) -> None:
         async def on_stream(info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            peer_id, ip = info.peer_id.to_base58(), str(info.addr).split("/")[2]
+
+            def answer(request: Request) -> Awaitable[tuple[Status, bytes]]:
+                return self._dial_back(ip, request.dial_back) if request.dial_back else handler(peer_id, request)
+
             with closing(writer), suppress(*_BROKEN):
-                async with gate.entering(peer_id := info.peer_id.to_base58()) as admitted:
+                async with gate.entering(peer_id) as admitted:
                     if admitted:
-                        await self._answer(lambda request: handler(peer_id, request), reader, writer)
+                        await self._answer(answer, reader, writer)
                         return
                 await asyncio.sleep(BUSY_SECONDS)
                 await self._reply(writer, Status.BUSY, b"")
@@ -198,7 +209,8 @@ class Link:
         """Raises Unreachable, or BadMessage for a reply of more than `limit` bytes, before reading it."""
         try:
             peer_id = PeerID.from_base58(peer.peer_id)
-            if address := self.overrides.get(peer.peer_id) or ((target := self._target(peer)) and _multiaddr(*target)):
+            target = self._target(peer.address)
+            if address := self.overrides.get(peer.peer_id) or (target and _multiaddr(*target)):
                 await self._p2p._client.connect(peer_id, [address])  # returns at once when already connected
             _, reader, writer = await self._p2p.call_binary_stream_handler(peer_id, PROTOCOL)
             with closing(writer):

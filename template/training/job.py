@@ -59,17 +59,22 @@ def inner_steps(
     so that a resumed run repeats an unbroken one.
     """
     losses, reader = [], ThreadPoolExecutor(1)  # which fetches and decodes shards ahead of the steps
+    starts = range(0, len(ids), batch)
+    learner.meter.start()
     try:
-        batches = reader.map(dataset.rows, (ids[at : at + batch] for at in range(0, len(ids), batch)))
+        batches = reader.map(dataset.rows, (ids[at : at + batch] for at in starts))
         for number, rows in enumerate(batches, first):
             if seed is not None:
                 learner.seed(seed * 1_000_003 + number)
             losses.append(learner.step(rows, number, share(number)))
+            learner.meter.count(sum(map(len, rows)), len(losses), len(starts))
             if stop():
                 break
     finally:
         reader.shutdown(wait=False, cancel_futures=True)
-    return list(map(float, losses))
+    found = list(map(float, losses))  # which waits for the device
+    learner.meter.count(0, len(losses), len(starts))
+    return found
 
 
 def train(job: Job) -> Update:

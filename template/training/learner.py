@@ -20,6 +20,7 @@ from template.spec import Spec
 from template.training.batches import collate
 from template.training.fusing import fuse_layers, has_plain_head
 from template.training.loss import SummedLoss, token_losses
+from template.training.meter import Meter
 from template.training.model import blocks, build_model, embedding_ids
 from template.training.optimizers import learning_rate, make_optimizers
 from template.training.sharded import laid_out_like, whole
@@ -64,12 +65,16 @@ def pick_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def device_name(device: torch.device) -> str:
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "the CPU"
+
+
 class Learner:
     def __init__(self, spec: Spec, data: DataIndex, compute: Compute) -> None:
         if compute.threads:
             torch.set_num_threads(compute.threads)
         self.spec, self.micro_batch, self.halt = spec, compute.micro_batch, threading.Event()
-        self.device = pick_device(compute.device)
+        self.device, self.meter = pick_device(compute.device), Meter()
         self.model = build_model(spec, data)
         self._plain_head = has_plain_head(self.model)
         if not compute.compile:  # which fuses them itself

@@ -51,7 +51,9 @@ def test_bad_input_gets_one_message_and_leaves_nothing(refusal, wallets, wallet_
     assert {path.name for path in Path().iterdir()} <= {"bad.toml", "n"}
 
 
-@pytest.mark.parametrize(("role", "wallet", "words"), [("miner", "w5", "btcli subnets"), ("validator", "w2", "permit")])
+@pytest.mark.parametrize(
+    ("role", "wallet", "words"), [("miner", "w5", "waggle register"), ("validator", "w2", "permit")]
+)
 async def test_a_neuron_run_as_a_script_says_what_its_hotkey_lacks(wallets, neuron_flags, role, wallet, words):
     async with local_chain(wallets[:3]) as local:
         command = [sys.executable, ROOT / f"neurons/{role}.py", *neuron_flags(local, wallet)]

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from template.errors import BadMessage
-from template.node.charter import sign_charter
-from template.node.run import TooOld, checked_charter
+from template.node.charter import TooOld, checked_charter
+from template.node.owner import sign_charter
 from template.storage.checkpoints import Checkpoints, read_about, read_group
 from tests.kit import TINY_SPEC, succeeded, waggle
 

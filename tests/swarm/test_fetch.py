@@ -65,10 +65,10 @@ async def test_a_peer_with_no_address_is_fetched_from_once_it_has_called(start_h
 async def test_a_node_on_the_internet_does_not_dial_a_private_address(start_host):
     a, b = await start_host(1), await start_host(2)
     a.swarm.link.private_network = False
-    assert not await a.swarm.link.accepts_calls(b.peer)
+    assert not await a.swarm.link.accepts_calls(b.peer.address)
     with pytest.raises(Unreachable):
         await a.swarm.link.ask(b.peer, Request(blob=DIGEST), 1)
-    assert await b.swarm.link.accepts_calls(a.peer)
+    assert await b.swarm.link.accepts_calls(a.peer.address)
 
 
 async def test_a_call_leaves_from_a_fresh_port_so_that_two_at_once_cannot_collide(start_host):

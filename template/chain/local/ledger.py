@@ -34,6 +34,7 @@ class Rules(BaseModel, frozen=True):
     max_uids: int = 256
     max_validators: int = 64
     stake_threshold: int = 1000 * RAO
+    burn: int = 0  # what a registration is said to cost
     immunity: int = 4096
     commitment_space: int = 3100
     weights_interval: int = 100

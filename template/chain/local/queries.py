@@ -13,6 +13,7 @@ def query(ledger: Ledger, name: str, params: list[Any], block_hash: str | None) 
         return next((uid for uid, slot in enumerate(slots) if slot.hotkey == params[1]), None)
     values = {
         "BlocksSinceLastStep": block % rules.tempo,
+        "Burn": rules.burn,
         "CommitRevealWeightsEnabled": rules.commit_reveal,
         "LastEpochBlock": block - block % rules.tempo,
         "LastUpdate": [slot.last_update for slot in slots],
@@ -24,6 +25,7 @@ def query(ledger: Ledger, name: str, params: list[Any], block_hash: str | None) 
         "SubnetEpochIndex": block // rules.tempo,
         "Tempo": rules.tempo,
         "WeightsSetRateLimit": rules.weights_interval,
+        "WeightsVersionKey": rules.weights_version,
     }
     if name not in values:
         raise Rejected(f"StorageFunctionNotFound: the local chain has no {name}")

@@ -1,0 +1,63 @@
+"""The exchange beside hivemind's averager, and as the swarm and the model grow."""
+
+import sys
+from statistics import median
+from typing import Any
+
+from benchmarks.codecs import with_codec
+from benchmarks.exchange import Exchange, Outcome
+from benchmarks.stock import measure_stock
+from template.spec import Spec, load_spec
+
+MINERS, RATE, ROUND_TRIP = 4, 100e6 / 8, 0.05
+
+
+def _spec(codec: str = "quant") -> Spec:
+    return with_codec(load_spec("demo").changed(codec={"part_size": 1 << 18}), codec)
+
+
+async def _repeated(exchange: Exchange, spec: Spec, repeats: int) -> list[Outcome]:
+    outcomes = [await exchange.round(spec) for _ in range(repeats + 1)][1:]  # the first warms up
+    print(*outcomes, sep="\n", file=sys.stderr)
+    assert not any(outcome.repairs for outcome in outcomes), "a round with no fault needed repairs"
+    return outcomes
+
+
+async def against_hivemind(size: int, repeats: int) -> dict[str, Any]:
+    stock = await measure_stock(MINERS, size, repeats)
+    async with Exchange.open([[uid + 1] for uid in range(MINERS)], size) as exchange:
+        quant, topk = [await _repeated(exchange, _spec(codec), repeats) for codec in ("quant", "topk")]
+        await exchange.shape(RATE, ROUND_TRIP)
+        shaped = await _repeated(exchange, _spec(), repeats)
+        killed = await exchange.round(_spec(), kill_one=True)
+    cpu = {"waggle": median(outcome.cpu for outcome in quant), "hivemind": median(stock.cpu)}
+    return {
+        "cpu_ratio": cpu["waggle"] / cpu["hivemind"],
+        "bytes_ratio": median(outcome.sent for outcome in quant) / stock.sent,
+        "bytes_ratio_topk": median(outcome.sent for outcome in topk) / stock.sent,
+        "link_ratio": median(outcome.seconds / outcome.link_seconds[0] for outcome in shaped),
+        "link_ratio_one_link": median(outcome.seconds / outcome.link_seconds[1] for outcome in shaped),
+        "cpu_seconds": cpu | {"waggle_topk": median(outcome.cpu for outcome in topk)},
+        "bytes": {"waggle": median(outcome.sent for outcome in quant), "hivemind": stock.sent},
+        "after_kill": {"waggle": {"same_bytes": True, "repairs": killed.repairs}, "hivemind": stock.after_kill},
+    }
+
+
+async def at_scale(size: int, repeats: int) -> dict[str, Any]:
+    """The validator has a process to itself, and the miners share one."""
+    found = {}
+    for miners, values in ((4, size), (8, size), (16, size), (32, size), (4, 10 * size)):
+        async with Exchange.open([range(1, miners + 1)], values) as exchange:
+            outcomes = await _repeated(exchange, _spec(), repeats)
+        found[f"{miners}x{values}"] = {
+            "sent": median(outcome.sent for outcome in outcomes),
+            "seconds": median(outcome.encoding + outcome.seconds for outcome in outcomes),
+            "validator_memory": outcomes[-1].validator_memory,
+        }
+    four, eight, _, many, large = found.values()
+    return {
+        "traffic_growth": many["sent"] / eight["sent"],
+        "time_growth": large["seconds"] / four["seconds"],
+        "validator_memory_growth": many["validator_memory"] / four["validator_memory"],
+        "by_miners_and_values": found,
+    }

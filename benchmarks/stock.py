@@ -1,0 +1,80 @@
+"""The peer for the all-reduce: hivemind's own `DecentralizedAverager` at fp16, one process tree for each miner."""
+
+import asyncio
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import hivemind
+import numpy as np
+
+from benchmarks.workers import SAMPLE, Worker, cpu_seconds, raw_update, written_bytes
+from template.tasks import together
+
+LOOPBACK = {"host_maddrs": ["/ip4/127.0.0.1/tcp/0"], "nat_port_map": False, "auto_nat": False, "use_relay": False}
+PATIENCE = 30  # seconds, after a kill
+
+
+class Averager:
+    def __init__(self, uid: int, size: int) -> None:
+        self._raw = raw_update(uid, size)
+
+    def join(self, known: list[str], miners: int) -> list[str]:
+        dht = hivemind.DHT(known, start=True, startup_timeout=120, **LOOPBACK)
+        options = {"target_group_size": miners, "min_group_size": miners, "compression": hivemind.Float16Compression()}
+        self._averager = hivemind.DecentralizedAverager([self._raw.clone()], dht, prefix="b", start=True, **options)
+        return list(map(str, dht.get_visible_maddrs()))
+
+    def reset(self) -> np.ndarray:
+        with self._averager.get_tensors() as tensors:
+            return np.array(tensors[0].copy_(self._raw)[SAMPLE].numpy())
+
+    def step(self) -> None:
+        self._averager.step(timeout=120)
+
+    def sample(self) -> np.ndarray:
+        return np.array(
+            self._averager._averaged_tensors[0][SAMPLE].numpy()
+        )  # its lock may be held by a step that hangs
+
+
+@dataclass(frozen=True)
+class Stock:
+    cpu: list[float]
+    sent: float
+    after_kill: dict[str, Any]
+
+
+async def _after_kill(workers: list[Worker], sent: float) -> dict[str, Any]:
+    await together(worker.call("reset") for worker in workers)
+    *survivors, victim = workers
+    (daemon,), steps = victim.daemons, [asyncio.create_task(worker.call("step")) for worker in workers]
+    halfway, began = written_bytes(daemon) + sent, time.monotonic()
+    while written_bytes(daemon) < halfway and time.monotonic() < began + 120:
+        await asyncio.sleep(0.005)
+    victim.kill()
+    await asyncio.wait(steps, timeout=PATIENCE)
+    ended = [worker for worker, step in zip(survivors, steps, strict=False) if step.done()]
+    succeeded = sum([step.done() and step.exception() is None for step in steps][:-1])
+    for step in steps:
+        step.cancel()
+    held = np.array(await together(worker.call("sample") for worker in ended))
+    differing = float(np.mean(np.ptp(held, axis=0) > 1e-5)) if len(held) > 1 else None  # 1% of a typical value
+    return {"report_success": succeeded, "hang": len(survivors) - len(ended), "values_differing": differing}
+
+
+async def measure_stock(miners: int, size: int, repeats: int) -> Stock:
+    with ExitStack() as stack:
+        workers = [stack.enter_context(Worker(Averager, uid + 1, size)) for uid in range(miners)]
+        known, cpu = await workers[0].call("join", [], miners), []
+        await together(worker.call("join", known, miners) for worker in workers[1:])
+        for _ in range(repeats + 1):  # the first opens the connections
+            mean = np.mean(await together(worker.call("reset") for worker in workers), axis=0)
+            before, written = cpu_seconds(workers), written_bytes(daemon := workers[0].daemons[0])
+            await together(worker.call("step") for worker in workers)
+            cpu.append(cpu_seconds(workers) - before)
+            sent = (written_bytes(daemon) - written) / 2  # it hands its own process as much as it sends
+            for held in await together(worker.call("sample") for worker in workers):
+                assert np.linalg.norm(held - mean) < 0.01 * np.linalg.norm(mean), "hivemind's average is wrong"
+        return Stock(cpu[1:], sent, await _after_kill(workers, sent))

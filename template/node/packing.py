@@ -1,0 +1,18 @@
+"""An update as the blobs that its miner serves."""
+
+from template.averaging.parts import Layout
+from template.chain.keys import Wallet
+from template.protocol import Manifest, digest_of
+from template.training.job import Update
+
+
+def pack_update(
+    update: Update, layout: Layout, wallet: Wallet, *, run: str, number: int, peer_id: str, base: str
+) -> list[bytes]:
+    """Its signed manifest, then its parts."""
+    parts = layout.at(number).encode_update(update.delta)
+    digests = tuple(map(digest_of, parts))
+    manifest = Manifest(
+        signer=wallet.hotkey, run=run, round=number, peer_id=peer_id, base=base, rows=update.rows, parts=digests
+    )
+    return [manifest.signed(wallet.sign).encode(), *parts]

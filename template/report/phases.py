@@ -1,0 +1,28 @@
+"""Where a round's time went."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Phases:
+    def __init__(self) -> None:
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._since = time.monotonic()
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._seconds[phase] += time.monotonic() - began
+
+    def take(self) -> dict[str, float]:
+        """The seconds in each phase since the last call. What is left over was spent waiting for blocks."""
+        spent, now = dict(self._seconds), time.monotonic()
+        spent["wait"] = max(0.0, now - self._since - sum(spent.values()))
+        self._seconds.clear()
+        self._since = now
+        return spent
