@@ -7,13 +7,13 @@ from typing import Any
 from benchmarks.codecs import with_codec
 from benchmarks.exchange import Exchange, Outcome
 from benchmarks.stock import measure_stock
-from template.spec import Spec, load_spec
+from template.spec import Codecs, Spec, load_spec
 
 MINERS, RATE, ROUND_TRIP = 4, 100e6 / 8, 0.05
 
 
-def _spec(codec: str = "quant") -> Spec:
-    return with_codec(load_spec("demo").changed(codec={"part_size": 1 << 18}), codec)
+def _spec(codec: str = "quant", part_size: int = Codecs().part_size) -> Spec:
+    return with_codec(load_spec("demo").changed(codec={"part_size": part_size}), codec)
 
 
 async def _repeated(exchange: Exchange, spec: Spec, repeats: int) -> list[Outcome]:
@@ -48,7 +48,7 @@ async def at_scale(size: int, repeats: int) -> dict[str, Any]:
     found = {}
     for miners, values in ((4, size), (8, size), (16, size), (32, size), (4, 10 * size)):
         async with Exchange.open([range(1, miners + 1)], values) as exchange:
-            outcomes = await _repeated(exchange, _spec(), repeats)
+            outcomes = await _repeated(exchange, _spec(part_size=1 << 18), repeats)  # three parts for each of 32
         found[f"{miners}x{values}"] = {
             "sent": median(outcome.sent for outcome in outcomes),
             "seconds": median(outcome.encoding + outcome.seconds for outcome in outcomes),

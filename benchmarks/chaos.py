@@ -92,6 +92,8 @@ def report(net: Devnet, faults: Sequence[Fault]) -> dict[str, Any]:
         by_seal[event["seal"]].add(event["state_hash"])
     final = Counter(event["seal"] for event in events if event["round"] == net.rounds[-1]).most_common(1)[0][0]
     seals, codes = list(_lineage(net.members, final)), [process.returncode for process in net.crew.processes.values()]
+    lost = set(net.rounds) - {seal.round for seal in seals}
+    leaderless = [fault.round for fault in faults if fault.target == LEADER]
     return {
         "faults": len(faults),
         "splits": sum(len(hashes) - 1 for hashes in by_seal.values()),
@@ -99,8 +101,9 @@ def report(net: Devnet, faults: Sequence[Fault]) -> dict[str, Any]:
         "crashes": sum(map(bool, codes)),
         "diverged": len(net.members) - max(Counter(map(_saved_bytes, net.members)).values()),
         "rounds": len(net.rounds),
-        "rounds_lost": len(set(net.rounds) - {seal.round for seal in seals}),
-        "leaders_lost": sum(fault.target == LEADER for fault in faults),
+        "rounds_lost": len(lost),
+        "leaders_lost": len(leaderless),
+        "rounds_lost_otherwise": len(lost - {min(lost & {n, n + 1}, default=0) for n in leaderless}),
         "rounds_merged": sum(bool(seal.roster) for seal in seals),
         "repairs": sum(event["repairs"] for event in events),
         "by_harm": dict(Counter(fault.harm.value for fault in faults)),

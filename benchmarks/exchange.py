@@ -34,8 +34,9 @@ from template.spec import Spec
 from template.storage.blobs import Blobs, round_shelf, step_shelf
 from template.swarm.allreduce import AllReduce, share_parts
 from template.swarm.client import Swarm
+from template.swarm.daemon import parse_peers
 from template.swarm.identity import Identity
-from template.swarm.link import Link, parse_peers
+from template.swarm.link import Link
 from template.swarm.peers import PeerMap
 from template.swarm.server import Server
 from template.tasks import together
@@ -120,7 +121,7 @@ class Cell:
 
         def decode(swarm: Swarm) -> None:
             for index, part in enumerate(self._layout.ranges):
-                self._average[part] = self._layout.average_part(index, swarm.blobs.get(seal.parts[index]))
+                self._layout.average.add(self._average[part].zero_(), swarm.blobs.get(seal.parts[index]))
 
         for swarm in self._swarms.values():
             await asyncio.to_thread(decode, swarm)

@@ -1,6 +1,7 @@
 """The peer for the all-reduce: hivemind's own `DecentralizedAverager` at fp16, one process tree for each miner."""
 
 import asyncio
+import multiprocessing
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 import hivemind
 import numpy as np
+from hivemind.compression import Float16Compression
 
 from benchmarks.workers import SAMPLE, Worker, cpu_seconds, raw_update, written_bytes
 from template.tasks import together
@@ -18,11 +20,12 @@ PATIENCE = 30  # seconds, after a kill
 
 class Averager:
     def __init__(self, uid: int, size: int) -> None:
+        multiprocessing.set_start_method("fork", force=True)  # which hivemind takes for granted
         self._raw = raw_update(uid, size)
 
     def join(self, known: list[str], miners: int) -> list[str]:
         dht = hivemind.DHT(known, start=True, startup_timeout=120, **LOOPBACK)
-        options = {"target_group_size": miners, "min_group_size": miners, "compression": hivemind.Float16Compression()}
+        options = {"target_group_size": miners, "min_group_size": miners, "compression": Float16Compression()}
         self._averager = hivemind.DecentralizedAverager([self._raw.clone()], dht, prefix="b", start=True, **options)
         return list(map(str, dht.get_visible_maddrs()))
 

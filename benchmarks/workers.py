@@ -63,7 +63,7 @@ class Worker:
         for process in self.processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-        self._pool.shutdown(wait=False)
+        self._pool.shutdown()
 
 
 def cpu_seconds(workers: Iterable[Worker]) -> float:

@@ -5,15 +5,16 @@
 const path = require("path");
 
 const root = path.resolve(__dirname, "..");
+const flags = process.argv.includes("--") ? process.argv.slice(process.argv.indexOf("--") + 1) : [];
 
 module.exports = {
   apps: ["miner", "validator"].map((role) => ({
     name: `waggle-${role}`,
     script: path.join(root, "neurons", `${role}.py`),
     interpreter: path.join(process.env.VIRTUAL_ENV || path.join(root, ".venv"), "bin", "python"),
+    args: flags,
     cwd: process.cwd(),
     kill_timeout: 120000, // to write a large checkpoint
     stop_exit_codes: [0, 78], // the last round, and bad settings
-    exp_backoff_restart_delay: 2000,
   })),
 };

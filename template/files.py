@@ -5,6 +5,7 @@ import shutil
 import socket
 import struct
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,17 +16,16 @@ from template.errors import WaggleError
 
 
 @contextmanager
-def replacing(path: Path, mode: int = 0o644, *, durable: bool = True) -> Iterator[Path]:
-    """Yield a scratch file that replaces `path` in one step if the block succeeds; if `durable`, on the disk too."""
+def replacing(path: Path, mode: int = 0o644) -> Iterator[Path]:
+    """Yield a scratch file that replaces `path` in one step if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     handle, name = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
     os.close(handle)
     try:
         yield (scratch := Path(name))
         scratch.chmod(mode)
-        if durable:
-            with scratch.open("rb") as file:
-                os.fsync(file.fileno())
+        with scratch.open("rb") as file:
+            os.fsync(file.fileno())
         scratch.replace(path)
     finally:
         Path(name).unlink(missing_ok=True)
@@ -34,6 +34,13 @@ def replacing(path: Path, mode: int = 0o644, *, durable: bool = True) -> Iterato
 def write_atomically(path: Path, data: bytes, mode: int = 0o644) -> None:
     with replacing(path, mode) as scratch:
         scratch.write_bytes(data)
+
+
+def write_quickly(path: Path, data: bytes) -> None:
+    """No reader sees half of it, but a power cut may lose it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (scratch := path.with_name(f".partial-{threading.get_ident()}")).write_bytes(data)
+    scratch.replace(path)
 
 
 def link_atomically(link: Path, target: str) -> None:

@@ -15,6 +15,7 @@ from template.settings import Compute
 from template.training.learner import Learner
 
 ROOT = Path(__file__).parent.parent
+STORED = ROOT / "tests/stored/0.1.0"
 DIGEST = "ab" * 32
 PEER_ID = "12D3KooWBagAP7T5tePgafewK6QYJELuHCn3zB1HPR2rmvpzLh9V"
 TINY_SPEC = """

@@ -62,6 +62,7 @@ class Net:
             while not waiting.done():
                 alive = [task for task in self.tasks.values() if not task.done() or task.result()]
                 await asyncio.wait([waiting, *alive], return_when=asyncio.FIRST_COMPLETED)
+        waiting.result()
 
     async def until(self, condition):
         async def poll():

@@ -17,8 +17,9 @@ from template.errors import BadMessage, Setback
 from template.metagraph import Metagraph
 from template.node.charter import checked_charter
 from template.protocol import Charter, DataIndex, Peer, Receipt, Request, Seal, Status, digest_of
+from template.swarm.daemon import IPAddress
 from template.swarm.identity import Identity
-from template.swarm.link import IPAddress, Link
+from template.swarm.link import Link
 
 SECONDS = 30  # for each answer
 LOOPBACK = ip_address("127.0.0.1")

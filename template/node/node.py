@@ -22,8 +22,9 @@ from template.storage.bucket import Bucket
 from template.storage.mirror import Mirror
 from template.storage.web import Web
 from template.swarm.client import Swarm
+from template.swarm.daemon import join_address, parse_peers
 from template.swarm.identity import Identity
-from template.swarm.link import Link, join_address, parse_peers
+from template.swarm.link import Link
 from template.swarm.peers import PeerMap
 from template.swarm.server import Server
 from template.training.dataset import SHARD_FOLDER, Dataset

@@ -92,7 +92,7 @@ class Scorer:
         late = Setback("this validator came to the round too late, so no miner's standing changes")
         parts = await asyncio.to_thread(run.layout.at(round_.number).encode_update, reference)
         miners = consensus.miners(await node.look(round_.commit))
-        if await node.chain.block() >= round_.reveal or self.standings.round >= round_.number:
+        if await node.chain.block() >= round_.seal - consensus.COMMIT_MARGIN or self.standings.round >= round_.number:
             raise late
         rows_hash, deadline_hash = [await node.chain.block_hash(b) for b in (round_.rows_block, round_.commit)]
         reveal = Reveal(node.swarm, run, state.hash, round_, rows_hash, node.chain.block_time)

@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 def store_state(blobs: Blobs, state: State, shelf: str) -> list[str]:
     """Returns the digests of its blobs."""
-    return [*(blobs.put(part, shelf) for part in state.parts()), blobs.put(state.index.encode(), shelf)]
+    parts = [blobs.put(part, shelf, digest) for part, digest in zip(state.parts(), state.index.parts, strict=True)]
+    return [*parts, blobs.put(state.index.encode(), shelf)]
 
 
 def step_rounds(spec: Spec) -> int:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from template.errors import WaggleError
-from template.files import replacing
+from template.files import write_atomically, write_quickly
 from template.protocol import digest_of
 
 PUBLIC = "public"  # charters, seals and tallies: served to anyone, and kept
@@ -25,6 +25,10 @@ def step_shelf(number: int) -> str:
     return f"step-{number:08d}"
 
 
+def _stamp(path: Path) -> tuple[int, int]:
+    return (found := path.stat()).st_size, found.st_ctime_ns
+
+
 class Blobs:
     """A blob lasts as long as any shelf that it is on. Safe to use from several threads."""
 
@@ -32,6 +36,7 @@ class Blobs:
         self.folder, self._cache_bytes = folder, cache_bytes
         self._lock = threading.RLock()
         self._shelves: dict[str, frozenset[Path]] = {}  # by digest
+        self._sound: dict[Path, tuple[int, int]] = {}  # each file's stamp when it was last hashed
         for path in folder.glob("*/[0-9a-f]*"):
             self._note(path)
         self._cached = OrderedDict((path, path.stat().st_size) for path in (folder / DATA).glob("[0-9a-f]*"))
@@ -42,6 +47,7 @@ class Blobs:
 
     def _forget(self, path: Path) -> None:
         with self._lock:
+            self._sound.pop(path, None)
             if left := self._shelves.get(path.name, frozenset()) - {path.parent}:
                 self._shelves[path.name] = left
             else:
@@ -60,7 +66,11 @@ class Blobs:
 
     def shelve(self, digest: str, shelf: str) -> bool:
         """Keep a blob that is here for as long as `shelf` too. False if it turns out to be damaged."""
-        return (data := self.find(digest)) is not None and bool(self.put(data, shelf))
+        if (path := self.folder / shelf / digest) in self._sound:
+            with suppress(FileNotFoundError):
+                if self._sound.get(path) == _stamp(path):
+                    return True
+        return (data := self.find(digest)) is not None and bool(self.put(data, shelf, digest))
 
     def is_public(self, digest: str) -> bool:
         return self.folder / PUBLIC in self._shelves.get(digest, ())
@@ -70,11 +80,12 @@ class Blobs:
         for path in folder.iterdir():
             self._note(path)
 
-    def put(self, data: bytes, shelf: str) -> str:
-        path = self.folder / shelf / digest_of(data)
+    def put(self, data: bytes, shelf: str, digest: str | None = None) -> str:
+        """A caller that has just hashed `data` passes its `digest`."""
+        path = self.folder / shelf / (digest or digest_of(data))
         if path.parent not in self._shelves.get(path.name, ()):
-            with replacing(path, durable=not shelf.startswith("round-")) as scratch:  # a lost one can be made again
-                scratch.write_bytes(data)
+            (write_atomically if shelf in (PUBLIC, KEPT) else write_quickly)(path, data)  # the rest can be had again
+            self._sound[path] = _stamp(path)
             self._note(path)
             if shelf == DATA:
                 self._cache(path, len(data))
@@ -92,7 +103,9 @@ class Blobs:
         """The blob, or None if it is not here or was damaged on disk."""
         while (path := self.path(digest)) is not None:
             with suppress(FileNotFoundError):
-                if digest_of(data := path.read_bytes()) == digest:
+                data, stamp = path.read_bytes(), _stamp(path)
+                if self._sound.get(path) == stamp or digest_of(data) == digest:
+                    self._sound[path] = stamp
                     with self._lock, suppress(KeyError):
                         self._cached.move_to_end(path)
                     return data

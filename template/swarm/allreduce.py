@@ -125,7 +125,7 @@ class AllReduce:
         data = self._layout.reduce(index, (blobs.get(manifest.parts[index]) for manifest in manifests), scales)
         if digest_of(data) != self._seal.parts[index]:
             raise WrongAverage(f"its roster's updates do not average to its part {index}")
-        blobs.put(data, step_shelf(self._seal.round))
+        blobs.put(data, step_shelf(self._seal.round), self._seal.parts[index])
 
     async def _gather(self, index: int) -> None:
         owner = [reducer.peer for reducer in self._seal.reducers if reducer.start <= index < reducer.stop]

@@ -98,7 +98,7 @@ class Swarm:
                     return None
             routes = islice(self._routes(sources), MAX_ROUTES)
             source, data = await self._race(Want(digest, size, wait, shelf), routes, seconds, patience or seconds / 6)
-            await asyncio.to_thread(self.blobs.put, data, shelf)
+            await asyncio.to_thread(self.blobs.put, data, shelf, digest)
             return source
 
     async def test(self, peer: Peer, digest: str, size: int, seconds: float) -> None:

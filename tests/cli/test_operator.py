@@ -1,0 +1,62 @@
+"""`waggle register` and `waggle doctor`, where things are not well."""
+
+import asyncio
+import subprocess
+import sys
+from types import SimpleNamespace
+
+from template.chain.local.ledger import RAO
+from template.devnet.processes import reserved_port
+from template.node.doctor import Doctor
+from template.node.needs import Pace
+from template.settings import Settings
+from tests.kit import local_chain
+
+
+async def test_register_shows_the_cost_asks_first_and_is_safe_to_repeat(wallets, wallet_folder):
+    async def register(answer):
+        flags = f"--netuid 1 --subtensor.chain_endpoint {local.endpoint} --wallet.path {wallet_folder} --wallet.name w5"
+        command = [sys.executable, "-m", "template.cli", "register", *flags.split()]
+        done = await asyncio.to_thread(
+            subprocess.run, command, input=answer, capture_output=True, text=True, timeout=300
+        )
+        return done.returncode, len(local.ledger.slots), done.stdout
+
+    async with local_chain(wallets[:3], burn=RAO // 4) as local:
+        declined, paid, again = [await register(answer) for answer in ("n\n", "y\n", "")]
+    assert [found[:2] for found in (declined, paid, again)] == [(1, 3), (0, 4), (0, 4)]
+    assert "costs 0.25 TAO" in declined[2] and "UID 3" in paid[2] and "nothing was paid. UID 3" in again[2]
+
+
+async def examine(flags, validating=False):
+    return {check.name: check for check in await Doctor(Settings.parse(flags), validating).examine(lambda _: None)}
+
+
+async def test_each_failure_says_its_fix(net, quick_spec, dataset, neuron_flags, minio, monkeypatch):
+    await net.begin(quick_spec, dataset, [1], rounds=10**6)
+    net.local.hurries = False
+    net.local.ledger.rules = net.local.ledger.rules.model_copy(update={"weights_version": 10**9})
+    monkeypatch.setattr(Pace, "measure", lambda *_: Pace(step=100, row_loss=1))
+    monkeypatch.setattr("template.node.doctor.shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
+    for name, value in (minio.new_bucket() | {"BUCKET_URL": f"{minio.url}/other", "BUCKET_ALLOW": "127.0.0.1"}).items():
+        monkeypatch.setenv(name, value)
+    with reserved_port() as closed:
+        checks = await examine([*neuron_flags(net.local, "w3"), f"--axon.external_port={closed}"], validating=True)
+    fixes = {
+        "registration": "Add stake",
+        "version": "Upgrade",
+        "deadline": "faster device",
+        "disk": "--neuron.dir",
+        "port": f"Open port {closed}",
+        "bucket": "--bucket.url",
+    }
+    assert {name for name, check in checks.items() if check.outcome == "fail"} == fixes.keys()
+    assert all(fix in checks[name].detail for name, fix in fixes.items())
+
+
+async def test_what_needs_a_failed_check_is_skipped_and_the_rest_go_on(minio, monkeypatch):
+    for name, value in (minio.new_bucket() | {"BUCKET_ALLOW": "127.0.0.1"}).items():
+        monkeypatch.setenv(name, value)
+    checks = await examine(["--netuid=1", "--wallet.path=nowhere"])
+    assert [check.outcome for check in checks.values()] == ["fail", "fail", *["skip"] * 7, "ok"]
+    assert "btcli wallet create" in checks["wallet"].detail and "--subtensor.network" in checks["chain"].detail
