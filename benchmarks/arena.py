@@ -20,7 +20,7 @@ from template.incentive.judge import Case, Judge, Judgement, Submission
 from template.incentive.screen import Refusal
 from template.incentive.standings import Standings
 from template.metagraph import Metagraph, Neuron
-from template.node.packing import pack_update
+from template.node.packing import pack_update, shelve_update
 from template.node.reveal import Reveal
 from template.node.run import Run
 from template.protocol import Charter, Commitment, Kind, Peer, Receipt, Request, Status, Verdict, digest_of
@@ -124,8 +124,8 @@ class Arena:
             return None
         about = {"run": self._run.digest, "peer_id": self._peer_ids[uid], "base": self.state.hash}
         blobs = pack_update(self._made[uid], self._run.layout, wallet, number=self.round, **about)
-        for blob in [] if player.name == "withhold" else blobs:
-            self._blobs[uid].put(blob, round_shelf(self.round))
+        if player.name != "withhold":
+            shelve_update(self._blobs[uid], blobs, self.round)
         peer_id = self._peer_ids[0 if player.name == "impostor" else uid]
         return Commitment(Kind.UPDATE, self.round, peer_id, digest_of(blobs[0])).encode()
 

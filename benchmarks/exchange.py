@@ -26,7 +26,7 @@ from template.incentive.judge import Submission
 from template.incentive.screen import checked_norm
 from template.incentive.standings import Standings
 from template.metagraph import Metagraph, Neuron
-from template.node.packing import pack_update
+from template.node.packing import pack_update, shelve_update
 from template.node.reveal import Reveal
 from template.node.run import Run
 from template.protocol import NO_DIGEST, Commitment, Kind, Member, Peer, Seal, digest_of
@@ -89,7 +89,7 @@ class Cell:
         for uid, raw in self._raw.items():
             about = {"run": NO_DIGEST, "peer_id": self._peers[uid].peer_id, "base": NO_DIGEST}
             blobs = pack_update(Update(raw, 1), self._layout, self._wallets[uid], number=0, **about)
-            manifest, *_ = [self._swarms[uid].blobs.put(blob, round_shelf(0)) for blob in blobs]
+            *_, manifest = shelve_update(self._swarms[uid].blobs, blobs, 0)
             commitment = Commitment(Kind.UPDATE, 0, about["peer_id"], manifest)
             committed.append(replace(self._neurons[uid], commitment=commitment.encode()))
         return committed

@@ -11,12 +11,11 @@ from template.consensus import Round
 from template.errors import BadMessage, Setback, WaggleError
 from template.node.follower import Follower
 from template.node.node import Node, launch, surviving
-from template.node.packing import pack_update
+from template.node.packing import pack_update, shelve_update
 from template.node.run import validator_peers
 from template.node.work import Trainer
 from template.protocol import NO_DIGEST, Commitment, Kind, Receipt, digest_of
 from template.report.journal import SCORES_FILE, append_lines
-from template.storage.blobs import round_shelf
 from template.tasks import together
 from template.training.job import Strategy, Update, train
 from template.training.ranks import rank_count
@@ -104,8 +103,7 @@ class Miner:
     async def reveal(self, round_: Round, blobs: Sequence[bytes]) -> None:
         """Serve the update once the commit deadline is final, when no one can copy it into this round."""
         await self.node.chain.wait_for(round_.commit)
-        for blob in reversed(blobs):  # the manifest last, so that the wait for it is no part of a measured bandwidth
-            self.node.publish([await asyncio.to_thread(self.node.blobs.put, blob, round_shelf(round_.number))])
+        self.node.publish(await asyncio.to_thread(shelve_update, self.node.blobs, blobs, round_.number))
 
     async def fetch_receipt(self, round_: Round) -> Receipt | None:
         node, seal, sealer = self.node, self.follower.seal, self.follower.sealer

@@ -5,6 +5,7 @@ add, multiply, and divide by a tensor. It avoids reductions (their order follows
 (fused multiply-add) and division by a Python number (CUDA multiplies by the reciprocal).
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -33,6 +34,11 @@ class Codec(ABC):
     def check_size(self, data: bytes, count: int) -> None:
         if len(data) != self.size(count):
             raise BadMessage(f"a part has the wrong shape: {len(data)} bytes where {self.size(count)} belong")
+
+    def norm(self, data: bytes, count: int, seed: str = "") -> float:
+        """That of the decoded values, up to rounding. Raises BadMessage."""
+        values = self.decode(data, count, seed)
+        return math.sqrt(values @ values)
 
     def decode(self, data: bytes, count: int, seed: str = "") -> Tensor:
         """Raises BadMessage, on a wrong size before it allocates."""

@@ -83,6 +83,23 @@ INLINE void add(float *restrict total, int64_t blocks, const int bits, const uin
     }
 }
 
+INLINE double norm(const uint8_t *data, int64_t blocks, const int bits) {
+    const int each = 8 / bits, top = (1 << bits) - 1;
+    const uint8_t *packed = data + 2 * blocks;
+    double squares = 0;
+    for (int64_t block = 0; block < blocks; block++, packed += BLOCK / each) {
+        int32_t sum = 0;  // of twice each level, squared
+        for (int i = 0; i < BLOCK / each; i++)
+            for (int place = 0; place < each; place++) {
+                int32_t twice = 2 * ((packed[i] >> (place * bits)) & top) - top;
+                sum += twice * twice;
+            }
+        double spacing = spacing_at(data, block);
+        squares += spacing * spacing * sum;
+    }
+    return sqrt(squares) / 2;
+}
+
 // Each width gets a copy of its own, in which `bits` is a constant.
 EVERY_WIDTH void quant_encode(const float *values, int64_t blocks, int bits, uint8_t *out) {
     if (bits == 2) encode(values, blocks, 2, out);
@@ -94,4 +111,8 @@ EVERY_WIDTH void quant_add(float *total, int64_t blocks, int bits, const uint8_t
     if (bits == 2) add(total, blocks, 2, data, scale);
     if (bits == 4) add(total, blocks, 4, data, scale);
     if (bits == 8) add(total, blocks, 8, data, scale);
+}
+
+EVERY_WIDTH double quant_norm(const uint8_t *data, int64_t blocks, int bits) {
+    return bits == 2 ? norm(data, blocks, 2) : bits == 4 ? norm(data, blocks, 4) : norm(data, blocks, 8);
 }

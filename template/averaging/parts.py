@@ -1,6 +1,7 @@
 """The flat parameter vector cut into parts, and the exact average of each."""
 
 import copy
+import math
 from collections.abc import Iterable, Sequence
 from typing import Self
 
@@ -47,8 +48,9 @@ class Layout:
     def encode_update(self, delta: Tensor) -> list[bytes]:
         return [self.update.encode(delta[part], self._seed(index)) for index, part in enumerate(self.ranges)]
 
-    def update_part(self, index: int, data: bytes) -> Tensor:
-        return self.update.decode(data, self.counts[index], self._seed(index))
+    def update_norm(self, parts: Iterable[bytes]) -> float:
+        counted = enumerate(zip(parts, self.counts, strict=True))
+        return math.hypot(*(self.update.norm(data, count, self._seed(index)) for index, (data, count) in counted))
 
     def average_part(self, index: int, data: bytes) -> Tensor:
         return self.average.decode(data, self.counts[index], self._seed(index))

@@ -16,6 +16,7 @@ KERNELS = ctypes.CDLL(_built.origin) if (_built := find_spec("template.averaging
 if KERNELS is not None:
     KERNELS.quant_encode.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_void_p
     KERNELS.quant_add.argtypes = *KERNELS.quant_encode.argtypes, ctypes.c_float
+    KERNELS.quant_norm.argtypes, KERNELS.quant_norm.restype = KERNELS.quant_encode.argtypes[:3], ctypes.c_double
 
 
 def _kernels_for(values: Tensor) -> ctypes.CDLL | None:
@@ -46,11 +47,20 @@ class Quant(Codec):
         levels = (blocks / spacing.float()).nan_to_num_(0.0).floor_().clamp_(-half, half - 1)
         return to_bytes(spacing.view(-1)) + pack(levels.add_(half).to(torch.uint8), self.bits)
 
+    def _spacing(self, data: bytes, count: int) -> Tensor:
+        """Raises BadMessage unless every value that `data` holds is finite."""
+        self.check_size(data, count)
+        spacing = from_bytes(data[: 2 * -(-count // BLOCK)], torch.bfloat16).float()
+        finite(spacing * (1 << (self.bits - 1)))
+        return spacing
+
+    def norm(self, data: bytes, count: int, seed: str = "") -> float:
+        if KERNELS is None or count % BLOCK:
+            return super().norm(data, count)
+        return float(KERNELS.quant_norm(data, len(self._spacing(data, count)), self.bits))
+
     def add(self, total: Tensor, data: bytes, scale: float = 1.0, seed: str = "") -> Tensor:
-        self.check_size(data, len(total))
-        blocks, half = -(-len(total) // BLOCK), 1 << (self.bits - 1)
-        spacing = from_bytes(data[: 2 * blocks], torch.bfloat16).float()
-        finite(spacing * half)
+        blocks, half = len(spacing := self._spacing(data, len(total))), 1 << (self.bits - 1)
         if kernels := _kernels_for(total):
             kernels.quant_add(total.data_ptr(), blocks, self.bits, data, scale)
             return total

@@ -28,7 +28,7 @@ class Withholder(Miner):
     """Commits, and never reveals."""
 
     async def reveal(self, round_: Round, blobs: Sequence[bytes]) -> None:
-        await super().reveal(round_, [])
+        await self.node.chain.wait_for(round_.commit)
 
 
 class BadReducer(Miner):

@@ -39,8 +39,7 @@ def checked_norm(parts: Iterable[bytes], layout: Layout, inner: Inner) -> float:
     reference to the other miners, who might all be lying.
     """
     try:
-        decoded = (layout.update_part(index, data) for index, data in zip(range(len(layout)), parts, strict=True))
-        norm = math.hypot(*(math.sqrt(values @ values) for values in decoded))
+        norm = layout.update_norm(parts)
     except BadMessage as error:
         raise Refusal(Verdict.INVALID, str(error)) from error
     honest_limit = inner.steps * inner.lr * math.sqrt(layout.size)

@@ -1,8 +1,11 @@
 """An update as the blobs that its miner serves."""
 
+from collections.abc import Sequence
+
 from template.averaging.parts import Layout
 from template.chain.keys import Wallet
 from template.protocol import Manifest, digest_of
+from template.storage.blobs import Blobs, round_shelf
 from template.training.job import Update
 
 
@@ -16,3 +19,13 @@ def pack_update(
         signer=wallet.hotkey, run=run, round=number, peer_id=peer_id, base=base, rows=update.rows, parts=digests
     )
     return [manifest.signed(wallet.sign).encode(), *parts]
+
+
+def shelve_update(blobs: Blobs, packed: Sequence[bytes], number: int) -> list[str]:
+    """Serve it, and return the digests. The manifest goes last, so that the wait for it is no part of a bandwidth."""
+    manifest, *parts = packed
+    shelf, digests = round_shelf(number), Manifest.decode(manifest).parts
+    return [
+        *(blobs.put(part, shelf, digest) for part, digest in zip(parts, digests, strict=True)),
+        blobs.put(manifest, shelf),
+    ]

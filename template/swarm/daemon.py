@@ -54,6 +54,7 @@ async def start_daemon(identity: Identity, ip: IPAddress, port: int) -> P2P:
     # and the handshake fails. Dialling from fresh ports avoids that.
     os.environ["LIBP2P_TCP_REUSEPORT"] = "false"
     os.environ.setdefault("GOMAXPROCS", "1")  # one thread fills a gigabit link, and more only spin
+    os.environ.setdefault("GOGC", "400")  # its heap is a few megabytes, so it would collect all the time
     for _ in range(STARTS):
         try:
             return await P2P.create(

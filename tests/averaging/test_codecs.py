@@ -23,8 +23,10 @@ SPARSE = st.builds(TopK, st.sampled_from([1, 2]), KEEP := st.sampled_from([16, 1
 
 @pytest.mark.parametrize("codec", ERRORS, ids=str)
 def test_the_error_on_normal_values(codec):
-    values = torch.randn(50_000, generator=torch.Generator().manual_seed(0))
-    assert (codec.decode(codec.encode(values), len(values)) - values).norm() <= ERRORS[codec] * values.norm()
+    values = torch.randn(51_200, generator=torch.Generator().manual_seed(0))
+    decoded = codec.decode(data := codec.encode(values), len(values))
+    assert (decoded - values).norm() <= ERRORS[codec] * values.norm()
+    assert codec.norm(data, len(values)) == pytest.approx(decoded.norm().item(), rel=1e-4)
 
 
 def test_two_bit_bytes_worked_by_hand():
@@ -41,6 +43,7 @@ def test_any_values_round_trip_at_the_stated_size(codec, numbers):
     assert len(data) == codec.size(len(values))
     decoded = codec.decode(data, len(values))
     assert decoded.shape == values.shape
+    assert codec.norm(data, len(values)) == pytest.approx(decoded.double().norm().item(), rel=1e-4, abs=1e-15)
     assert (decoded * values >= 0).all()
     assert decoded.abs().max() <= 2 * values.abs().max() + 1e-7
 

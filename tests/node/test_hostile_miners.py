@@ -57,6 +57,11 @@ class Hostile(Miner):
         await node.chain.commit(node.wallet, commitment.encode())
         return [manifest, *parts]
 
+    async def reveal(self, round_, blobs):
+        await self.node.chain.wait_for(round_.commit)
+        for blob in blobs:
+            self.node.blobs.put(blob, "round-00000099")
+
 
 class Watched(Miner):
     """Notes whether any of its update could be fetched before the commit deadline."""
