@@ -57,7 +57,8 @@ class Contestant:
     def trainer(self) -> tuple[list[float], list[float], int]:
         inner, clock = self._spec.inner, transformers.TrainerCallback()
         clock.on_step_end = lambda *_, **__: self._tick() or None
-        rows = [dict.fromkeys(("input_ids", "labels"), row.tokens.tolist()) for row in self._dataset.rows(self._ids)]
+        tokens = [row.tokens.tolist() for row in self._dataset.rows(self._ids)]
+        rows = [{"input_ids": row, "labels": [-100, *row[1:]]} for row in tokens]  # or it counts the first token too
         with tempfile.TemporaryDirectory() as folder:
             arguments = transformers.TrainingArguments(
                 folder,

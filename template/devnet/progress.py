@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console
 from rich.progress import Progress
 
+from neurons import miner
 from template.chain.local.server import LocalChain
 from template.devnet.plan import NETUID
 from template.devnet.processes import OUTPUT_FILE, Crew, Member, is_up
@@ -27,9 +28,9 @@ def invitation(endpoint: str) -> str:
     chain = f"--netuid {NETUID} --subtensor.chain_endpoint {endpoint} --wallet.name NAME --wallet.hotkey HOTKEY"
     listen = "--axon.ip 127.0.0.1 --axon.external_ip 127.0.0.1 --axon.port 8091 --metrics.port 0"
     return (
-        "To attach a neuron of your own (neurons/validator.py works alike, with its own hotkey and port):\n"
+        "To attach a neuron of your own (validator.py works alike, with its own hotkey and port):\n"
         f"  waggle register {chain}\n"
-        f"  pm2 start neurons/miner.py --interpreter {sys.executable} -- {chain} {listen}"
+        f"  pm2 start {miner.__file__} --interpreter {sys.executable} -- {chain} {listen}"
     )
 
 

@@ -71,9 +71,9 @@ class Trainer:
         follower, job = self._follower, self._job
         if job is not None and self._spare > 0:
             head = HeadStart(follower.calendar.round(job.round + 1), follower.run, follower.seal, self._spare)
-            self._ahead = head, asyncio.create_task(self._train_ahead(head, job, job.weights - update.delta))
+            self._ahead = head, asyncio.create_task(self._train_ahead(head, job, update.delta))
 
-    async def _train_ahead(self, head: HeadStart, last: Job, reached: Tensor) -> None:
+    async def _train_ahead(self, head: HeadStart, last: Job, delta: Tensor) -> None:
         follower = self._follower
 
         def pause_after_step(seal: Seal) -> Callable[[], bool]:
@@ -84,6 +84,7 @@ class Trainer:
             return pause
 
         with suppress(Setback, Halted):
+            reached = await asyncio.to_thread(last.weights.sub, delta)
             if await self._chain.block() < head.round.rows_block:
                 await self._chain.wait_for(head.round.rows_block)
             rows_hash = await self._chain.block_hash(head.round.rows_block)
