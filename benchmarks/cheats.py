@@ -53,7 +53,8 @@ def docstring_data(tokenizer: str, folder: Path) -> Path:
 
 def slow_machine(ahead: bool) -> Strategy:
     """One that has time for three quarters of the steps in the training phase, and may take the rest `ahead`."""
-    head, memory = None, {}
+    head = None
+    memory: dict[str, Any] = {}
 
     def strategy(job: Job) -> Update:
         nonlocal head, memory

@@ -80,7 +80,8 @@ def _inner(spec: Spec, device: torch.device, length: int) -> dict[str, Any]:
         return _seconds(lambda: losses[make.__name__].append(step()), device)
 
     ratio = timed(plain) / timed(waggle)
-    alike = np.allclose(*([float(loss) for loss in found] for found in losses.values()), rtol=0.02)
+    ours, theirs = ([float(loss) for loss in found] for found in losses.values())
+    alike = np.allclose(ours, theirs, rtol=0.02)
     return {"speed_ratio": ratio, "same_losses": bool(alike)}
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal
 
 from template.errors import WaggleError
 from template.settings import Monitoring
@@ -26,7 +27,7 @@ def _wandb(folder: Path, settings: Monitoring) -> Iterator[Write]:
 
     # Only the figures leave the machine: no console output, command line or code.
     quiet = wandb.Settings(silent=True, console="off", x_disable_meta=True, x_disable_stats=True, disable_git=True)
-    mode = "offline" if settings.wandb_offline else "online"
+    mode: Literal["offline", "online"] = "offline" if settings.wandb_offline else "online"
     run = wandb.init(project=settings.wandb_project, name=settings.wandb_name, dir=folder, mode=mode, settings=quiet)
     with run:
         yield lambda number, figures: run.log(dict(figures), step=number, commit=True)
