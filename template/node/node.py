@@ -104,7 +104,7 @@ def _open_blobs(folder: Path, settings: Settings) -> Blobs:
 
 @asynccontextmanager
 async def start_node(settings: Settings) -> AsyncIterator[Node]:
-    """Whatever can be checked without the network is checked first. Raises WaggleError."""
+    """Settings are checked before anything is logged, so that a refusal stands alone. Raises WaggleError."""
     endpoint, wallet, device = settings.endpoint, open_wallet(settings), pick_device(settings.device)
     overrides = parse_peers(settings.initial_peers) if settings.initial_peers else {}
     folder = settings.folder(wallet.hotkey)
@@ -112,13 +112,13 @@ async def start_node(settings: Settings) -> AsyncIterator[Node]:
         stack.enter_context(sole_holder(f"waggle/{settings.netuid}/{wallet.hotkey}", f"the hotkey {wallet.hotkey}"))
         stack.enter_context(sole_use(folder))
         start_logging(folder, debug=settings.debug, trace=settings.trace)
-        log.info("%s", describe_machine())
-        log.info("Settings: %s", settings.shown())
-        telemetry = stack.enter_context(Telemetry.running(folder, settings))
         identity, blobs = Identity(folder / "peer.key"), _open_blobs(folder, settings)
         chain = await stack.enter_async_context(Chain.connect(endpoint, settings.netuid))
         if (me := (metagraph := await chain.metagraph()).find(wallet.hotkey)) is None:
             raise WaggleError(f"The hotkey {wallet.hotkey} has no UID. Run `waggle register` with the same wallet.")
+        log.info("%s", describe_machine())
+        log.info("Settings: %s", settings.shown())
+        telemetry = stack.enter_context(Telemetry.running(folder, settings))
         mirror = None
         if settings.bucket_name is not None:
             bucket = await stack.enter_async_context(Bucket.open(settings, f"waggle/{settings.netuid}/{wallet.hotkey}"))
