@@ -21,6 +21,7 @@ from benchmarks.arena import VALIDATORS, Arena, Player
 from benchmarks.convergence import swarm_rounds
 from benchmarks.learners import WORKERS, Metered
 from template.devnet.strategies import STRATEGIES, cut_short, scaled
+from template.incentive.judge import Judgement
 from template.protocol import Verdict
 from template.spec import Spec
 from template.training.dataset import Dataset
@@ -71,6 +72,13 @@ def slow_machine(ahead: bool) -> Strategy:
     return strategy
 
 
+def _merged(arena: Arena, judgement: Judgement, harmful: set[int]) -> int:
+    for uid in (found := harmful.intersection(judgement.roster)):
+        what = f"{judgement.findings[uid]}, where the reference gained {judgement.reference_gain}"
+        print(f"round {arena.round} merged {arena.players[uid].name}: {what}", file=sys.stderr)
+    return len(found)
+
+
 def contest(spec: Spec, dataset: Dataset, warm: int, rounds: int) -> Outcome:
     learner = Metered(spec, dataset)
     state, _ = swarm_rounds(learner, dataset, len(JOINS), warm)
@@ -87,13 +95,14 @@ def contest(spec: Spec, dataset: Dataset, warm: int, rounds: int) -> Outcome:
         (turncoat,) = (uid for uid, player in enumerate(arena.players) if player.name == "turncoat")
         for _ in range(rounds):
             judgement = arena.play()
-            harmful += sum(arena.players[u].name in HARMFUL or (turned and u == turncoat) for u in judgement.roster)
+            bad = {uid for uid, player in enumerate(arena.players) if player.name in HARMFUL}
+            harmful += _merged(arena, judgement, bad | {turncoat} if turned else bad)
             turned = turned or arena.is_proven(turncoat)
             print(f"seed {spec.seed}, round {arena.round} of {rounds}: loss {judgement.loss:.4f}", file=sys.stderr)
         players, cost = arena.players, fmean(arena.screen_seconds) / fmean(arena.train_seconds)
         # Last, all but one turn at once, with the standings that they have earned.
         arena.players = [Player("honest", train), *(Player("siege", scaled(-1, arena.accomplice)) for _ in players[1:])]
-        harmful += len(set(arena.play(validators=1).roster) - {0})
+        harmful += _merged(arena, arena.play(validators=1), set(range(1, len(players))))
     return Outcome(players, harmful, cost)
 
 

@@ -28,4 +28,5 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-pytest "$@"
+# Two workers share the cores, where threads that spin would starve each other.
+OMP_WAIT_POLICY=PASSIVE pytest -n 2 --dist loadgroup "$@"

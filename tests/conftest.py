@@ -27,6 +27,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests with deadlines take turns on one worker, so that none starves another of the CPU."""
+    for item in items:
+        if item.path.parent.name in ("chain", "devnet", "node", "swarm") or item.path.name == "test_pm2.py":
+            item.add_marker(pytest.mark.xdist_group("deadlines"))
+
+
 @pytest.fixture(autouse=True)
 def no_operator_settings(monkeypatch, tmp_path):
     """Neither the environment nor a `.env` may point a test at a live chain or a real wallet."""
@@ -35,6 +43,14 @@ def no_operator_settings(monkeypatch, tmp_path):
         monkeypatch.delenv(name)
     monkeypatch.delenv("HF_TOKEN", raising=False)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def own_logging():
+    """A command that runs in this process leaves handlers on streams that pytest then closes."""
+    before = list(logging.root.handlers)
+    yield
+    logging.root.handlers[:] = before
 
 
 @pytest.fixture(scope="session")

@@ -65,12 +65,12 @@ async def test_a_deregistered_miner_says_so_and_no_standing_moves_to_the_wrong_o
     def register_anew(uid, wallet):
         ledger.slots[uid] = replace(ledger.slots[6], hotkey=wallet.hotkey, registered_at=ledger.head)
 
-    await net.begin(quick_spec, dataset, [1, 3, 4], rounds=5)
+    await net.begin(quick_spec, dataset, [1, 3, 4], rounds=6)
     await net.at(2, Point.REDUCING, lambda: register_anew(4, net.wallets[7]))
     await net.at(4, Point.REDUCING, lambda: ledger.slots.append(replace(ledger.slots[6], hotkey=net.wallets[4].hotkey)))
     await net.finish()
-    net.assert_one_hash(since=5)
+    net.assert_one_hash(since=6)
     assert any("deregistered" in line and "round 2, weight" in line for line in caplog.messages)
     before, heir = net.receipts(4)[2], net.receipts(4)[3]
     assert before.mean_gain > 0 and (heir.hotkey, heir.mean_gain, heir.mean_work) == (net.wallets[7].hotkey, 0, 0)
-    assert net.receipts(7)[5].hotkey == net.wallets[4].hotkey and net.receipts(7)[5].gain is not None
+    assert net.receipts(7)[6].hotkey == net.wallets[4].hotkey and net.receipts(7)[6].gain is not None

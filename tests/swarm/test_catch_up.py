@@ -27,7 +27,7 @@ def history(spec, rounds, hosts, keep_states):
     roster = [Member(peer=Peer(uid=1, peer_id=PEER_ID), manifest=DIGEST, scale=1)]
     for number in range(rounds + 1):
         parts = [LAYOUT.average.encode(torch.randn(count)) for count in LAYOUT.counts]
-        before, state = state.hash, state.step(parts, spec.outer)
+        before, state = state.hash, state.step(parts, spec.outer, number)
         digests = [[h.swarm.blobs.put(p, step_shelf(number)) for p in parts] for h in hosts if number > rounds - 20]
         hashes = {"state_before": before, "state_after": state.hash, "parts": digests[0] if digests else ()}
         seal = Seal(**fields, **hashes, round=number, parent=seal and seal.digest, roster=roster)

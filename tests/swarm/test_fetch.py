@@ -13,6 +13,7 @@ from template.swarm.client import Unavailable
 from template.swarm.gate import MEMBER, Gate
 from template.swarm.identity import Identity, check_binding
 from template.swarm.link import Link, Unreachable
+from tests.kit import until
 
 BLOB = os.urandom(5 << 20)  # more than hivemind's unary calls can carry
 DIGEST = digest_of(BLOB)
@@ -103,7 +104,7 @@ async def test_a_flood_from_one_peer_leaves_the_others_served(start_host):
     server.swarm.blobs.put(BLOB, "round-1")
     never = Request(blob="0" * 64, wait=10)
     flood = [asyncio.create_task(flooder.swarm.link.ask(server.peer, never, 1)) for _ in range(200)]
-    assert await next(asyncio.as_completed(flood)) == (Status.BUSY, b"")
+    await until(lambda: any(t.done() and not t.exception() and t.result() == (Status.BUSY, b"") for t in flood))
     assert await fetch(honest, server) == server.peer
     assert server.server.gate._open[flooder.peer.peer_id] <= MEMBER.streams
     for task in flood:
