@@ -92,6 +92,9 @@ def weigh(findings: Mapping[int, Finding], reference_gain: Estimate, pay: Mappin
         elif measured.work is None:
             reason = f"its update lowered the loss by {gain:.2g}, and an honest one by {reference_gain.value:.2g}"
             findings[uid].refuse(Verdict.NO_GAIN, reason)
+        elif gain < min(0, reference_gain.value) - 2 * measured.gain.error:
+            # Of many hotkeys that send one harmful update, some will show work by chance.
+            findings[uid].refuse(Verdict.HELD, "its update raised the loss, and by more than an honest one")
         elif gain < 2 * measured.gain.error and measured.work.value <= NOISE_ERRORS * measured.work.error:
             # Late in a run gain cannot tell a harmful update from a good one, and a standing vouches only for the past.
             findings[uid].refuse(Verdict.HELD, "its update shows neither clear gain nor clear work in this round")

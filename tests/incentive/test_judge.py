@@ -7,8 +7,9 @@ from template.averaging.parts import Layout
 from template.averaging.state import State
 from template.devnet.strategies import STRATEGIES, noise, other_rows, poison, scaled
 from template.errors import Setback
-from template.incentive.judge import Case, Judge, Submission
+from template.incentive.judge import Case, Finding, Judge, Submission, weigh
 from template.incentive.screen import Refusal
+from template.incentive.signals import Estimate, Signals
 from template.incentive.standings import Standings
 from template.metagraph import Neuron
 from template.protocol import Verdict
@@ -57,6 +58,14 @@ def test_honest_work_is_paid_and_nothing_else(play):
 def test_a_majority_of_attackers_merges_nothing(play):
     (judgement,), _ = play([train, poison, poison, poison])
     assert list(judgement.roster) == [0]
+
+
+def test_lucky_work_does_not_merge_an_update_that_does_clear_harm():
+    findings = {
+        uid: Finding(signals=Signals(Estimate(g, 0.003), Estimate(16, 5))) for uid, g in ((1, -0.02), (2, -0.006))
+    }
+    weigh(findings, Estimate(-0.004, 0.004), {1: 0.5, 2: 0.5})
+    assert [finding.verdict for finding in findings.values()] == [Verdict.HELD, Verdict.MERGED]
 
 
 @pytest.mark.parametrize("strategies", [[], [poison], [poison, noise]], ids=len)
