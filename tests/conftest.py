@@ -31,7 +31,7 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Tests with deadlines take turns on one worker, so that none starves another of the CPU."""
     for item in items:
-        if item.path.parent.name in ("chain", "devnet", "node", "swarm") or item.path.name == "test_pm2.py":
+        if item.path.parent.name in ("chain", "devnet", "node", "swarm") and not item.get_closest_marker("unhurried"):
             item.add_marker(pytest.mark.xdist_group("deadlines"))
 
 

@@ -43,8 +43,8 @@ class Net:
                 self.neurons[uid] = (kind or (Validator if uid <= 2 else Miner))(node)
                 await self.neurons[uid].run()
 
-        self.local.quorum = max(self.local.quorum, len(self.local.clients) + 1)
         self.tasks[uid] = asyncio.create_task(live())
+        self.local.quorum = max(self.local.quorum, sum(not task.done() for task in self.tasks.values()))
 
     def daemon(self, uid):
         return psutil.Process(self.neurons[uid].node.swarm.link._p2p._child.pid)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from benchmarks.chaos import report, schedule
 from template.devnet.faults import Fault, Harm, Point, Saboteur
@@ -38,6 +39,7 @@ def test_a_seed_repeats_its_schedule():
     assert all(len(schedule(seed, 32)) >= 100 for seed in range(20))
 
 
+@pytest.mark.unhurried
 def test_a_devnet_resumes_after_every_process_was_killed_at_once(tmp_path, spec_file, data_folder):
     folder = tmp_path / "net"
     flags = ["--dir", folder, "--run", spec_file, "--data", data_folder, "--miners", "1", "--rounds", "1000"]
