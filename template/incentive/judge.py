@@ -15,6 +15,8 @@ from template.protocol import Manifest, Verdict
 from template.training.dataset import Dataset, RowId
 from template.training.learner import Learner, Losses
 
+LEAST_COSINE = -0.1  # with the reference, of an update that is merged
+
 
 @dataclass(frozen=True)
 class Submission:
@@ -51,6 +53,7 @@ class Finding:
     norm: float | None = None
     signals: Signals | None = None
     convincing: bool = False  # it lowered the loss by at least half as much as the reference
+    cosine: float = 0.0  # with the reference
 
     def refuse(self, verdict: Verdict, reason: str) -> None:
         self.verdict, self.reason = verdict, reason
@@ -92,6 +95,9 @@ def weigh(findings: Mapping[int, Finding], reference_gain: Estimate, pay: Mappin
         elif measured.work is None:
             reason = f"its update lowered the loss by {gain:.2g}, and an honest one by {reference_gain.value:.2g}"
             findings[uid].refuse(Verdict.NO_GAIN, reason)
+        elif findings[uid].cosine < LEAST_COSINE:
+            # Random weights are all but symmetric: an update reversed lowers their loss too, and cancels honest ones.
+            findings[uid].refuse(Verdict.HELD, "its update points against an honest one")
         elif gain < min(0, reference_gain.value) - 2 * measured.gain.error:
             # Of many hotkeys that send one harmful update, some will show work by chance.
             findings[uid].refuse(Verdict.HELD, "its update raised the loss, and by more than an honest one")
@@ -149,10 +155,12 @@ class Judge:
         scales = {uid: norm / finding.norm for uid, finding in findings.items() if finding.norm}
         if not submissions:
             return Measured(findings, Estimate(0.0, 0.0), submissions, scales)
-        probe = Probe(self._learner, self._dataset, state.weights, layout.decode_update(case.reference), case.seed)
+        reference = layout.decode_update(case.reference)
+        probe = Probe(self._learner, self._dataset, state.weights, reference, case.seed)
         for uid, submission in submissions.items():
             delta = layout.decode_update(map(submission.part, range(len(layout))))
             findings[uid].signals = probe.measure(delta.mul_(scales[uid]), submission.claimed)
+            findings[uid].cosine = float(delta @ reference) / norm**2
         return Measured(findings, probe.reference_gain, submissions, scales)
 
     def judge(self, case: Case, standings: Standings) -> Judgement:

@@ -13,6 +13,7 @@ from template.incentive.signals import Estimate, Signals
 from template.incentive.standings import Standings
 from template.metagraph import Neuron
 from template.protocol import Verdict
+from template.spec import load_spec
 from template.training.job import Job, train
 from tests.kit import DIGEST, make_learner
 
@@ -58,6 +59,18 @@ def test_honest_work_is_paid_and_nothing_else(play):
 def test_a_majority_of_attackers_merges_nothing(play):
     (judgement,), _ = play([train, poison, poison, poison])
     assert list(judgement.roster) == [0]
+
+
+def test_a_reversed_update_is_left_out_at_random_weights_though_it_lowers_their_loss(dataset):
+    learner = make_learner(load_spec("demo"), dataset)
+    state = State.at_rest(layout := Layout(learner.spec.codec, learner.size), learner.weights())
+    job = Job(learner, dataset, state.weights, 1, 0, "hash", "miner", 8)
+    honest, reference = train(job), layout.encode_update(train(replace(job, hotkey="reference")).delta)
+    sent = {uid: layout.encode_update(honest.delta * uid) for uid in (1, -1)}
+    entries = {uid: Submission(job.stream[: honest.rows], parts.__getitem__) for uid, parts in sent.items()}
+    case = Case(1, state, [Neuron(uid, "h") for uid in sent], entries, reference, "seed")
+    judgement = Judge(learner, dataset).judge(case, Standings(run=DIGEST))
+    assert list(judgement.roster) == [1] and judgement.findings[-1].signals.gain.value > 0
 
 
 def test_lucky_work_does_not_merge_an_update_that_does_clear_harm():
