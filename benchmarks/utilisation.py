@@ -24,7 +24,7 @@ def _spec() -> Spec:
     demo = load_spec("demo")
     return demo.changed(
         model={"config": demo.model.config | {"hidden_size": 128, "intermediate_size": 384}},
-        inner={"steps": 400, "batch": 16, "max_batch": 16, "lr": 3e-3},
+        inner={"steps": 1600, "batch": 3, "max_batch": 3, "lr": 2e-3},
         timing=TIMING,
     )
 
