@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import os
 import socket
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from hivemind.p2p import P2P, P2PDaemonError
@@ -15,6 +16,7 @@ from template.swarm.identity import Identity
 
 START_SECONDS = 60
 STARTS = 3  # tries for a daemon that is slow to start
+BACKLOG = 4096  # streams that may wait for the neuron's event loop
 BROKEN = (P2PDaemonError, OSError, EOFError, RuntimeError)  # uvloop's closed pipe is the last
 log = logging.getLogger(__name__)
 
@@ -72,6 +74,14 @@ async def start_daemon(identity: Identity, ip: IPAddress, port: int) -> P2P:
             log.warning("The p2p daemon did not start: %s", cause := error)
             await asyncio.sleep(1)
     raise Setback(f"hivemind's p2p daemon did not start in {STARTS} tries ({cause}). Check the machine's load")
+
+
+async def accept_streams(p2p: P2P, protocol: str, on_stream: Callable[..., Awaitable[None]]) -> None:
+    """hivemind's own listener queues 100 streams, and its daemon resets any more. An all-reduce opens hundreds."""
+    control = p2p._client.control
+    server = await asyncio.start_unix_server(control._handler, control.listen_maddr["unix"], backlog=BACKLOG)
+    p2p._listen_task = asyncio.create_task(server.serve_forever())
+    await p2p.add_binary_stream_handler(protocol, on_stream)
 
 
 async def stop_daemon(p2p: P2P) -> None:

@@ -15,7 +15,16 @@ from hivemind.utils.multiaddr import Multiaddr
 
 from template.errors import BadMessage, Setback
 from template.protocol import VERSION, Peer, Request, Status
-from template.swarm.daemon import BROKEN, IPAddress, check_free, join_address, multiaddr, start_daemon, stop_daemon
+from template.swarm.daemon import (
+    BROKEN,
+    IPAddress,
+    accept_streams,
+    check_free,
+    join_address,
+    multiaddr,
+    start_daemon,
+    stop_daemon,
+)
 from template.swarm.gate import Gate
 from template.swarm.identity import Identity
 
@@ -68,7 +77,7 @@ class Link:
                 await self._p2p.shutdown()
                 self._p2p = await start_daemon(identity, ip, port)
                 if self._on_stream is not None:
-                    await self._p2p.add_binary_stream_handler(PROTOCOL, self._on_stream)
+                    await accept_streams(self._p2p, PROTOCOL, self._on_stream)
 
     async def public_ip(self) -> IPAddress | None:
         """A public address of this machine's own, if it has one."""
@@ -128,7 +137,7 @@ class Link:
                 await asyncio.sleep(BUSY_SECONDS)
 
         self._on_stream = on_stream
-        await self._p2p.add_binary_stream_handler(PROTOCOL, on_stream)
+        await accept_streams(self._p2p, PROTOCOL, on_stream)
 
     async def _answer(
         self, respond: Callable[[bytes], Coroutine[Any, Any, None]], reader: asyncio.StreamReader, header: bytes | None

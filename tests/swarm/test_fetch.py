@@ -1,5 +1,7 @@
 import asyncio
 import os
+import signal
+import time
 from ipaddress import ip_address
 
 import psutil
@@ -110,6 +112,19 @@ async def test_a_flood_from_one_peer_leaves_the_others_served(start_host):
     for task in flood:
         task.cancel()
     await asyncio.wait(flood)
+
+
+async def test_streams_that_arrive_while_a_node_is_busy_are_all_answered(start_host):
+    server, caller = await start_host(1), await start_host(2)
+    assert await caller.swarm.greet(server.peer)
+    link, daemon = caller.swarm.link, server.swarm.link._p2p._child
+    daemon.send_signal(signal.SIGSTOP)
+    sent, request = link.bytes_sent, Request(blob="0" * 64)
+    burst = asyncio.gather(*(link.ask(server.peer, request, 1) for _ in range(200)))
+    await until(lambda: link.bytes_sent - sent >= 200 * len(request.encode()))
+    daemon.send_signal(signal.SIGCONT)
+    time.sleep(1)
+    assert {status for status, _ in await burst} <= {Status.MISSING, Status.BUSY}
 
 
 async def test_a_daemon_that_is_slow_to_start_is_tried_again(start_host, monkeypatch, caplog):
