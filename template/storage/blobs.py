@@ -1,10 +1,12 @@
 """Blobs on disk, named by their SHA-256 and kept on shelves that say who may have them and for how long."""
 
+import asyncio
 import shutil
 import threading
 from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from template.errors import WaggleError
 from template.files import write_atomically, write_quickly
@@ -37,6 +39,7 @@ class Blobs:
         self._lock = threading.RLock()
         self._shelves: dict[str, frozenset[Path]] = {}  # by digest
         self._sound: dict[Path, tuple[int, int]] = {}  # each file's stamp when it was last hashed
+        self._awaited = WeakValueDictionary[str, asyncio.Future[None]]()  # by digest
         for path in folder.glob("*/[0-9a-f]*"):
             self._note(path)
         self._cached = OrderedDict((path, path.stat().st_size) for path in (folder / DATA).glob("[0-9a-f]*"))
@@ -44,6 +47,16 @@ class Blobs:
     def _note(self, path: Path) -> None:
         with self._lock:
             self._shelves[path.name] = self._shelves.get(path.name, frozenset()) | {path.parent}
+            if (arrival := self._awaited.pop(path.name, None)) is not None:
+                arrival.get_loop().call_soon_threadsafe(arrival.set_result, None)
+
+    async def wait_for(self, digest: str) -> None:
+        """Return once the blob is here."""
+        with self._lock:
+            if digest in self:
+                return
+            arrival = self._awaited.setdefault(digest, asyncio.get_running_loop().create_future())
+        await asyncio.shield(arrival)
 
     def _forget(self, path: Path) -> None:
         with self._lock:

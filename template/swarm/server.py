@@ -37,16 +37,24 @@ class Server:
             self.take_charter(request.charter.encode())
             return Status.OK, b""
         if (key := request.receipt) is not None:
-            await _until(lambda: key in self.receipts, request.wait)
-            return (Status.OK, self.receipts[key]) if key in self.receipts else (Status.MISSING, b"")
+            return await self._receipt(key, request.wait)
         if request.blob is None:
             raise BadMessage("the request asks for nothing that this node offers")
         return await self._blob(peer_id, request.blob, request.wait)
 
+    async def _receipt(self, key: tuple[int, int], wait: float) -> tuple[Status, bytes]:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(wait):
+                while key not in self.receipts:
+                    await asyncio.sleep(0.02)
+        return (Status.OK, self.receipts[key]) if key in self.receipts else (Status.MISSING, b"")
+
     async def _blob(self, peer_id: str, digest: str, wait: float) -> tuple[Status, bytes]:
         if (uid := self._peers.uid(peer_id)) is None and not self._blobs.is_public(digest):
             return Status.STRANGER, b""
-        await _until(lambda: digest in self._blobs, wait)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(wait):
+                await self._blobs.wait_for(digest)
         if digest not in self._blobs:
             return Status.MISSING, b""
         if self.served[uid, digest] >= (STRANGER_REPEATS if uid is None else REPEATS):
@@ -56,10 +64,3 @@ class Server:
             return Status.MISSING, b""
         log.debug("Sending %s (%d bytes) to %s", digest[:12], len(data), self._peers.name(peer_id))
         return Status.OK, data
-
-
-async def _until(ready: Callable[[], bool], seconds: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            while not ready():
-                await asyncio.sleep(0.02)

@@ -1,3 +1,6 @@
+import asyncio
+
+from template.protocol import digest_of
 from template.storage.blobs import DATA, PUBLIC, Blobs, round_shelf
 
 
@@ -29,3 +32,14 @@ def test_the_shard_cache_drops_the_least_recently_used(tmp_path):
     assert idle not in blobs and {path.name for path in (tmp_path / DATA).iterdir()} == {used, new}
     Blobs(tmp_path, cache_bytes=25).put(b"after a restart", DATA)
     assert len(list((tmp_path / DATA).iterdir())) == 2
+
+
+async def test_a_wait_for_a_blob_outlasts_one_that_gave_up(tmp_path):
+    blobs, digest = Blobs(tmp_path), digest_of(b"late")
+    impatient, patient = (asyncio.create_task(blobs.wait_for(digest)) for _ in range(2))
+    await asyncio.to_thread(blobs.put, b"other", PUBLIC)
+    impatient.cancel()
+    await asyncio.wait([impatient])
+    assert not patient.done()
+    await asyncio.to_thread(blobs.put, b"late", PUBLIC)
+    await asyncio.wait_for(asyncio.gather(patient, blobs.wait_for(digest)), 10)
