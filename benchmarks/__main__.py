@@ -48,14 +48,14 @@ def cheats(
     data: DataOption = None,
     late: Annotated[bool, typer.Option("--late", help="Start where the spec's run ends.")] = False,
     rounds: Annotated[int | None, typer.Option(min=4, help="Rounds to score; 12 if unset, or 8 for LoRA.")] = None,
-    seed: Annotated[list[int] | None, typer.Option(min=0, help="Repeat for each; 5 to 8 if unset, or 5 and 6.")] = None,
+    seed: Annotated[list[int] | None, typer.Option(min=0, help="Repeat for each; 5 to 8 if unset, or 7 and 8.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """What each cheat earns beside honest miners."""
     from benchmarks.cheats import compare
 
     spec = load_spec(run)
-    usual_seeds, usual_rounds = ([5, 6], 8) if spec.model.lora else ([5, 6, 7, 8], 12)
+    usual_seeds, usual_rounds = ([7, 8], 8) if spec.model.lora else ([5, 6, 7, 8], 12)
     print_figures(compare(spec, data, seed or usual_seeds, rounds or usual_rounds, late), as_json)
 
 
