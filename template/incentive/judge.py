@@ -110,11 +110,12 @@ def weigh(findings: Mapping[int, Finding], reference_gain: Estimate, pay: Mappin
 def _attempts(findings: Mapping[int, Finding], standing: Mapping[int, Standing]) -> Iterator[tuple[list[int], float]]:
     """The rosters to try in turn, each with the length of its step."""
     passed = sorted(uid for uid, finding in findings.items() if finding.verdict is Verdict.MERGED)
-    proven = {uid for uid in standing if standing[uid].proven} or set(passed)
+    convincing = {uid for uid in passed if findings[uid].convincing}
+    proven = {uid for uid in standing if standing[uid].proven} or convincing or set(passed)  # or the next best
     for uid in set(passed) - proven:
         if standing[uid].shows_no_work:
             findings[uid].refuse(Verdict.NO_WORK, "its updates help its own rows no more than they help any others")
-        elif not findings[uid].convincing and standing[uid].significance < 2:
+        elif uid not in convincing and standing[uid].significance < 2:
             findings[uid].refuse(Verdict.HELD, "its update passed, but shows neither clear gain nor work yet")
     members = [uid for uid in passed if findings[uid].verdict is Verdict.MERGED]
     trusted = [uid for uid in members if uid in proven]

@@ -7,10 +7,10 @@ from template.averaging.parts import Layout
 from template.averaging.state import State
 from template.devnet.strategies import STRATEGIES, noise, other_rows, poison, scaled
 from template.errors import Setback
-from template.incentive.judge import Case, Finding, Judge, Submission, weigh
+from template.incentive.judge import Case, Finding, Judge, Submission, _attempts, weigh
 from template.incentive.screen import Refusal
 from template.incentive.signals import Estimate, Signals
-from template.incentive.standings import Standings
+from template.incentive.standings import Evidence, Standing, Standings
 from template.metagraph import Neuron
 from template.protocol import Verdict
 from template.spec import load_spec
@@ -79,6 +79,14 @@ def test_lucky_work_does_not_merge_an_update_that_does_clear_harm():
     }
     weigh(findings, Estimate(-0.004, 0.004), {1: 0.5, 2: 0.5})
     assert [finding.verdict for finding in findings.values()] == [Verdict.HELD, Verdict.MERGED]
+
+
+def test_before_anyone_is_proven_a_little_lucky_gain_does_not_merge_an_update():
+    findings = {1: Finding(convincing=True), 2: Finding(), 3: Finding()}
+    works = {1: 1.0, 2: 0.0, 3: -2.0}
+    standing = {uid: Standing(rounds=(Evidence(gain=0.5, work=work, error=0.6),)) for uid, work in works.items()}
+    assert {tuple(members) for members, _ in _attempts(findings, standing)} == {(1,)}
+    assert [finding.verdict for finding in findings.values()] == [Verdict.MERGED, Verdict.HELD, Verdict.NO_WORK]
 
 
 @pytest.mark.parametrize("strategies", [[], [poison], [poison, noise]], ids=len)
