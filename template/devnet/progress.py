@@ -57,10 +57,11 @@ async def watch(members: Sequence[Member], crew: Crew, local: LocalChain, rounds
                 console.print(line)
                 bar.update(task, completed=shown + 1 - rounds[0])
             for member in members:
-                if codes[member.name] and member not in dead:
+                if (code := codes[member.name]) and member not in dead:
                     dead.append(member)
                     local.quorum -= 1
-                    console.print(f"{member.name} (UID {member.uid}) died: {_last_words(member)}")
+                    cause = _last_words(member) if code > 0 else f"signal {-code} ended it"
+                    console.print(f"{member.name} (UID {member.uid}) died: {cause}")
             local.hurries = shown >= rounds[-1] or any(member in up for member in validators)
             if local.hurries:
                 validated_at = time.monotonic()

@@ -12,6 +12,7 @@ import psutil
 from template import __version__
 
 LOG_FILE = "neuron.log"
+DAEMON_STOPPING = "use of closed network connection"  # its "error" when pm2 or Ctrl-C signals it with the neuron
 
 
 def as_text(text: str) -> str:
@@ -36,6 +37,7 @@ def start_logging(folder: Path, *, debug: bool = False, trace: bool = False) -> 
     handlers: list[logging.Handler] = [logging.StreamHandler(), file]
     for handler in handlers:
         handler.setFormatter(_Formatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        handler.addFilter(lambda record: DAEMON_STOPPING not in str(record.msg))
     logging.basicConfig(level=logging.WARNING, handlers=handlers, force=True)
     for name in ("template", "neurons"):
         logging.getLogger(name).setLevel(logging.DEBUG if debug or trace else logging.INFO)

@@ -102,4 +102,5 @@ def test_from_a_new_wallet_to_a_paid_miner_and_a_validator(pm2, endpoint, tmp_pa
         pm2("stop", "all")
     for text in (pm2.log("waggle-miner"), pm2.log("validator")):
         assert "torch 2." in text and not any(word in text for word in ("\x1b", "Traceback", "hunter2"))
+        assert "closed network connection" not in text  # a clean stop is no error
     assert Checkpoints(tmp_path / "judge").choose().exists()

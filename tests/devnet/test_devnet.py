@@ -171,7 +171,8 @@ def test_it_outlives_a_miner_and_ctrl_c_stops_every_process(tmp_path, spec_file,
         finally:
             devnet.send_signal(signal.SIGINT)
             output = devnet.communicate(timeout=120)[0]
-    assert devnet.returncode == 130 and "Traceback" not in output and "miner-2 (UID 3) died" in output
+    assert devnet.returncode == 130 and "Traceback" not in output
+    assert "miner-2 (UID 3) died: signal 9 ended it" in output
     assert len(started) == 6  # three neurons and their daemons
     wait_until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in started), 60)
     assert not any("Traceback" in path.read_text() for path in folder.glob("*/output.log"))
