@@ -44,17 +44,20 @@ async def against_hivemind(size: int, repeats: int) -> dict[str, Any]:
 
 
 async def at_scale(size: int, repeats: int) -> dict[str, Any]:
-    """The validator has a process to itself, and the miners share one."""
-    found = {}
-    for miners, values in ((4, size), (8, size), (16, size), (32, size), (4, 10 * size)):
+    """The validator has a process to itself, and the miners share one.
+
+    A machine's speed drifts, so the two cases whose times are compared run back to back, and the short one more often.
+    """
+    found, cases = {}, ((4, size, 3), (4, 10 * size, 1), (8, size, 1), (16, size, 1), (32, size, 1))
+    for miners, values, times in cases:
         async with Exchange.open([range(1, miners + 1)], values) as exchange:
-            outcomes = await _repeated(exchange, _spec(part_size=1 << 18), repeats)  # three parts for each of 32
+            outcomes = await _repeated(exchange, _spec(part_size=1 << 18), times * repeats)  # 3 parts for each of 32
         found[f"{miners}x{values}"] = {
             "sent": median(outcome.sent for outcome in outcomes),
             "seconds": median(outcome.encoding + outcome.seconds for outcome in outcomes),
             "validator_memory": outcomes[-1].validator_memory,
         }
-    four, eight, _, many, large = found.values()
+    four, large, eight, _, many = found.values()
     return {
         "traffic_growth": many["sent"] / eight["sent"],
         "time_growth": large["seconds"] / four["seconds"],
