@@ -37,10 +37,10 @@ def start_logging(folder: Path, *, debug: bool = False, trace: bool = False) -> 
     handlers: list[logging.Handler] = [logging.StreamHandler(), file]
     for handler in handlers:
         handler.setFormatter(_Formatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S"))
-        handler.addFilter(lambda record: DAEMON_STOPPING not in str(record.msg))
     logging.basicConfig(level=logging.WARNING, handlers=handlers, force=True)
     for name in ("template", "neurons"):
         logging.getLogger(name).setLevel(logging.DEBUG if debug or trace else logging.INFO)
     hivemind = logging.getLogger("hivemind")
     hivemind.handlers, hivemind.propagate = [], True
     hivemind.setLevel(logging.DEBUG if trace else logging.ERROR)
+    logging.getLogger("hivemind.p2p.p2p_daemon").addFilter(lambda record: DAEMON_STOPPING not in str(record.msg))
