@@ -71,6 +71,14 @@ def test_a_reversed_update_is_left_out_at_random_weights_though_it_lowers_their_
     case = Case(1, state, [Neuron(uid, "h") for uid in sent], entries, reference, "seed")
     judgement = Judge(learner, dataset).judge(case, Standings(run=DIGEST))
     assert list(judgement.roster) == [1] and judgement.findings[-1].signals.gain.value > 0
+    assert "points against" in judgement.findings[-1].reason
+
+
+def test_clear_gain_and_work_do_not_merge_an_update_that_points_against_the_reference():
+    signals = Signals(Estimate(0.1, 0.003), Estimate(30, 5))
+    findings = {uid: Finding(signals=signals, cosine=cosine) for uid, cosine in ((1, -0.5), (2, 0.5))}
+    weigh(findings, Estimate(0.1, 0.004), {1: 0.5, 2: 0.5})
+    assert [finding.verdict for finding in findings.values()] == [Verdict.HELD, Verdict.MERGED]
 
 
 def test_lucky_work_does_not_merge_an_update_that_does_clear_harm():
