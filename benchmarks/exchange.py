@@ -19,7 +19,7 @@ import torch
 from benchmarks.arena import NETUID, SeededWallet
 from benchmarks.links import Links
 from benchmarks.workers import SAMPLE, Worker, cpu_seconds, peak_memory, raw_update, written_bytes
-from template.averaging.parts import Layout
+from template.averaging.parts import Layout, across
 from template.consensus import Calendar
 from template.devnet.processes import reserved_port
 from template.incentive.judge import Submission
@@ -32,13 +32,16 @@ from template.node.run import Run
 from template.protocol import NO_DIGEST, Commitment, Kind, Member, Peer, Seal, digest_of
 from template.spec import Spec
 from template.storage.blobs import Blobs, round_shelf, step_shelf
-from template.swarm.allreduce import AllReduce, share_parts
+from template.swarm.allreduce import AllReduce
 from template.swarm.client import Swarm
 from template.swarm.daemon import parse_peers
 from template.swarm.identity import Identity
 from template.swarm.link import Link
 from template.swarm.peers import PeerMap
+from template.swarm.precedence import Precedence
+from template.swarm.prefetch import Prefetch
 from template.swarm.server import Server
+from template.swarm.shares import share_parts
 from template.tasks import together
 from template.training.job import Update
 
@@ -56,7 +59,9 @@ class Cell:
         self._neurons = [Neuron(p.uid, w.hotkey, address=p.address) for p, w in zip(peers, self._wallets, strict=True)]
         self._raw, self._average = {uid: raw_update(uid, size) for uid in uids if uid}, torch.ones(size)
         self._swarms: dict[int, Swarm] = {}
-        self._servers: list[Server] = []
+        self._servers: dict[int, Server] = {}
+        self._last: Seal | None = None
+        self._fetching: list[asyncio.Task[None]] = []
 
     async def open(self, routes: Mapping[int, str]) -> None:
         """Start the peers, or start them afresh. `routes` has each UID's --neuron.initial_peers."""
@@ -68,17 +73,17 @@ class Cell:
             peers = PeerMap(NETUID, Metagraph(0, "", tuple(self._neurons)))
             shared = identity.bind(self._wallets[uid], NETUID), peers, Blobs(self._folder / str(uid))
             self._swarms[uid] = Swarm(link, *shared)
-            self._servers.append(server := Server(*shared))
+            self._servers[uid] = server = Server(*shared)
             await link.serve(server.answer, server.gate)
 
-    async def prepare(self, spec: Spec) -> None:
-        """Forget the last round. Connections are open, as they are from a run's second round on."""
-        self._spec, self._layout = spec, Layout(spec.codec, len(self._average))
+    async def prepare(self, spec: Spec, last: Seal | None) -> None:
+        """Forget all of the `last` round but its seal. Connections are open, as from a run's second round on."""
+        self._spec, self._layout, self._last = spec, Layout(spec.codec, len(self._average)), last
         for swarm in self._swarms.values():
             swarm.blobs.drop_before(round_shelf(1))
             swarm.blobs.drop_before(step_shelf(1))
             await together(swarm.greet(peer) for peer in self._peers if peer.peer_id != swarm.peer_id)
-        for server in self._servers:
+        for server in self._servers.values():
             server.served.clear()
 
     def take_traffic(self) -> list[dict[str, int]]:
@@ -89,10 +94,16 @@ class Cell:
         for uid, raw in self._raw.items():
             about = {"run": NO_DIGEST, "peer_id": self._peers[uid].peer_id, "base": NO_DIGEST}
             blobs = pack_update(Update(raw, 1), self._layout, self._wallets[uid], number=0, **about)
-            *_, manifest = shelve_update(self._swarms[uid].blobs, blobs, 0)
+            *parts, manifest = shelve_update(self._swarms[uid].blobs, blobs, 0)
+            self._servers[uid].precedence = Precedence(parts, self._peers[:1], SECONDS)
             commitment = Commitment(Kind.UPDATE, 0, about["peer_id"], manifest)
             committed.append(replace(self._neurons[uid], commitment=commitment.encode()))
         return committed
+
+    async def fetch_ahead(self, miners: list[Neuron]) -> None:
+        if self._last is not None:
+            ahead = (Prefetch(swarm, self._layout, self._last, 0) for swarm in self._swarms.values())
+            self._fetching = [asyncio.create_task(each.run(miners, SECONDS)) for each in ahead]
 
     async def seal(self, miners: list[Neuron]) -> Seal:
         """All that a validator does to the updates but test their loss."""
@@ -102,29 +113,32 @@ class Cell:
         reveal = Reveal(swarm, cast(Run, run), NO_DIGEST, round_, NO_DIGEST, SECONDS / spec.timing.reveal)
         entries, indices = (await reveal.collect(miners, Standings(run=NO_DIGEST))).values(), range(len(layout))
         updates = [cast(Submission, entry.outcome) for entry in entries]
-        norms = [checked_norm(map(update.part, indices), layout, spec.inner) for update in updates]
+        norms = [checked_norm(map(update.part, indices), layout, spec.inner, update.norm) for update in updates]
         scales, peers = [norms[0] / norm / len(norms) for norm in norms], self._peers[1:]
-        averaged = (layout.reduce(index, (update.part(index) for update in updates), scales) for index in indices)
+        averaged = layout.reduce_all([update.part for update in updates], scales)
+        before = self._last.reducers if self._last else ()
         fields: dict[str, Any] = dict.fromkeys(("run", "charter", "parent", "state_before", "state_after"), NO_DIGEST)
         return Seal(
             **fields | dict.fromkeys(("start_block", "round", "steps"), 0),
             signer=self._wallets[0].hotkey,
             roster=[Member(peer=e.peer, manifest=e.digest, scale=s) for e, s in zip(entries, scales, strict=True)],
-            parts=[swarm.blobs.put(part, step_shelf(0)) for part in averaged],
-            reducers=share_parts(peers, len(layout), swarm.conduct.bandwidths(peers)),
+            parts=across(lambda part: swarm.blobs.put(part, step_shelf(0)), averaged),
+            reducers=share_parts(peers, len(layout), swarm.conduct.bandwidths(peers), before),
         ).signed(self._wallets[0].sign)
 
     async def reduce(self, seal: Seal) -> int:
         """Returns the repairs. The nodes of one process decode into one buffer."""
+        for fetching in self._fetching:
+            fetching.cancel()
+        for server in self._servers.values():
+            if server.precedence is not None:
+                server.precedence.end()
         runs = [AllReduce(swarm, self._layout, seal, self._peers[:1], SECONDS) for swarm in self._swarms.values()]
-        await together(run.run() for run in runs)
 
-        def decode(swarm: Swarm) -> None:
-            for index, part in enumerate(self._layout.ranges):
-                self._layout.average.add(self._average[part].zero_(), swarm.blobs.get(seal.parts[index]))
+        def decode(index: int, data: bytes) -> None:
+            self._layout.average.fill(self._average[self._layout.ranges[index]], data)
 
-        for swarm in self._swarms.values():
-            await asyncio.to_thread(decode, swarm)
+        await together(run.run(take=decode) for run in runs)
         return sum(run.repairs for run in runs)
 
     def evidence(self) -> tuple[str, np.ndarray, list[np.ndarray], int]:
@@ -147,6 +161,7 @@ class Exchange:
     def __init__(self, stack: AsyncExitStack, peers: Sequence[Peer], workers: Sequence[Worker]) -> None:
         self._stack, self._peers, self.workers = stack, peers, list(workers)
         self._links: Links | None = None
+        self.last: Seal | None = None  # whose reducers fetch ahead in the next round
 
     @classmethod
     @asynccontextmanager
@@ -171,14 +186,16 @@ class Exchange:
 
     async def round(self, spec: Spec, *, kill_one: bool = False) -> Outcome:
         """Raises AssertionError unless every node holds the same, right average."""
-        await self._all("prepare", spec)
+        await self._all("prepare", spec, self.last)
         await self._all("take_traffic")
         daemons = [daemon for worker in self.workers[1:] for daemon in sorted(worker.daemons, key=lambda d: d.pid)]
         written, cpu, carried = list(map(written_bytes, daemons)), cpu_seconds(self.workers), [self._carried()]
         start = time.monotonic()
         miners = [miner for committed in await self._all("commit") for miner in committed]
         began = time.monotonic()
-        seal = await self.workers[0].call("seal", miners)
+        ahead = (worker.call("fetch_ahead", miners) for worker in self.workers[1:])
+        seal, *_ = await together([self.workers[0].call("seal", miners), *ahead])
+        self.last = seal
         carried.append(self._carried())
         raws = [sample for *_, samples, _ in await self._all("evidence") for sample in samples] if kill_one else []
         if kill_one:

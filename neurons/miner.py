@@ -14,8 +14,9 @@ from template.node.node import Node, launch, surviving
 from template.node.packing import pack_update, shelve_update
 from template.node.run import validator_peers
 from template.node.work import Trainer
-from template.protocol import NO_DIGEST, Commitment, Kind, Receipt, digest_of
+from template.protocol import NO_DIGEST, Commitment, Kind, Manifest, Receipt, digest_of
 from template.report.journal import SCORES_FILE, append_lines
+from template.swarm.precedence import Precedence
 from template.tasks import together
 from template.training.job import Strategy, Update, train
 from template.training.ranks import rank_count
@@ -102,8 +103,10 @@ class Miner:
 
     async def reveal(self, round_: Round, blobs: Sequence[bytes]) -> None:
         """Serve the update once the commit deadline is final, when no one can copy it into this round."""
-        await self.node.chain.wait_for(round_.commit)
-        self.node.publish(await asyncio.to_thread(shelve_update, self.node.blobs, blobs, round_.number))
+        node, seconds = self.node, (round_.reveal - round_.commit) * self.node.chain.block_time
+        await node.chain.wait_for(round_.commit)
+        node.server.precedence = Precedence(Manifest.decode(blobs[0]).parts, validator_peers(node), seconds)
+        node.publish(await asyncio.to_thread(shelve_update, node.blobs, blobs, round_.number))
 
     async def fetch_receipt(self, round_: Round) -> Receipt | None:
         node, seal, sealer = self.node, self.follower.seal, self.follower.sealer

@@ -7,6 +7,7 @@ add, multiply, and divide by a tensor. It avoids reductions (their order follows
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -43,7 +44,20 @@ class Codec(ABC):
     def decode(self, data: bytes, count: int, seed: str = "") -> Tensor:
         """Raises BadMessage, on a wrong size before it allocates."""
         self.check_size(data, count)
-        return self.add(torch.zeros(count), data, 1.0, seed)
+        return self.fill(torch.empty(count), data, seed)
+
+    def fill(self, out: Tensor, data: bytes, seed: str = "") -> Tensor:
+        """Decode into `out`, and return it. Raises BadMessage."""
+        return self.add(out.zero_(), data, 1.0, seed)
+
+    def reduce(
+        self, parts: Iterable[bytes], scales: Sequence[float], count: int, into: "Codec", seed: str = ""
+    ) -> bytes:
+        """The sum of the parts times their scales, added in order, as `into` encodes it. Raises BadMessage."""
+        total = torch.zeros(count)
+        for data, scale in zip(parts, scales, strict=True):
+            self.add(total, data, scale, seed)
+        return into.encode(total, seed)
 
 
 def to_bytes(values: Tensor) -> bytes:

@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
-from typing import Self
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,16 @@ from template import spec
 from template.averaging.codecs import Codec, Dense
 from template.averaging.quant import Quant
 from template.averaging.sparse import Slice, TopK
+
+T = TypeVar("T")
+R = TypeVar("R")
+MOST_THREADS = 8  # beyond which memory is the limit
+
+
+def across(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`work` on each item, in order, on as many threads as torch has. Kernels and hashes release the GIL."""
+    with ThreadPoolExecutor(min(MOST_THREADS, torch.get_num_threads())) as pool:
+        return list(pool.map(work, items))
 
 
 def make_codec(choice: spec.Codec) -> Codec:
@@ -46,24 +57,27 @@ class Layout:
         return f"{self._round}/{index}"
 
     def encode_update(self, delta: Tensor) -> list[bytes]:
-        return [self.update.encode(delta[part], self._seed(index)) for index, part in enumerate(self.ranges)]
+        return across(lambda index: self.update.encode(delta[self.ranges[index]], self._seed(index)), range(len(self)))
+
+    def part_norm(self, index: int, data: bytes) -> float:
+        return self.update.norm(data, self.counts[index], self._seed(index))
 
     def update_norm(self, parts: Iterable[bytes]) -> float:
-        counted = enumerate(zip(parts, self.counts, strict=True))
-        return math.hypot(*(self.update.norm(data, count, self._seed(index)) for index, (data, count) in counted))
+        return math.hypot(*(self.part_norm(index, data) for index, data in zip(range(len(self)), parts, strict=True)))
 
     def average_part(self, index: int, data: bytes) -> Tensor:
         return self.average.decode(data, self.counts[index], self._seed(index))
 
     def decode_update(self, parts: Iterable[bytes]) -> Tensor:
-        delta = torch.zeros(self.size)
+        delta = torch.empty(self.size)
         for index, (part, data) in enumerate(zip(self.ranges, parts, strict=True)):
-            self.update.add(delta[part], data, 1.0, self._seed(index))
+            self.update.fill(delta[part], data, self._seed(index))
         return delta
 
     def reduce(self, index: int, parts: Iterable[bytes], scales: Sequence[float]) -> bytes:
         """Encode the sum of every member's part `index` times its scale, added in roster order."""
-        total = torch.zeros(self.counts[index])
-        for data, scale in zip(parts, scales, strict=True):
-            self.update.add(total, data, scale, self._seed(index))
-        return self.average.encode(total, self._seed(index))
+        return self.update.reduce(parts, scales, self.counts[index], self.average, self._seed(index))
+
+    def reduce_all(self, updates: Sequence[Callable[[int], bytes]], scales: Sequence[float]) -> list[bytes]:
+        """Every averaged part. Each of `updates` reads one member's part by its index."""
+        return across(lambda index: self.reduce(index, (read(index) for read in updates), scales), range(len(self)))

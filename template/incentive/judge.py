@@ -24,6 +24,7 @@ class Submission:
 
     claimed: Sequence[RowId]
     part: Callable[[int], bytes]
+    norm: float | None = None  # if it was found as the parts arrived
 
     @classmethod
     def of(cls, manifest: Manifest, stream: Sequence[RowId], read: Callable[[str], bytes]) -> Self:
@@ -176,10 +177,7 @@ class Judge:
         for members, length in _attempts(findings, standing):
             total = sum(standing[uid].merge_weight for uid in members) / length
             roster = {uid: scales[uid] * standing[uid].merge_weight / total for uid in members}
-            averaged = [
-                case.layout.reduce(index, (submissions[uid].part(index) for uid in roster), list(roster.values()))
-                for index in range(len(case.layout))
-            ]
+            averaged = case.layout.reduce_all([submissions[uid].part for uid in roster], list(roster.values()))
             stepped = state.step(averaged, self._spec.outer, case.round)
             fall = Estimate.of(improvement(self.validate(state), self.validate(stepped)))
             if fall.finite and fall.value >= -NOISE_ERRORS * fall.error:
@@ -197,7 +195,7 @@ class Judge:
                 if isinstance(entry, Refusal):
                     raise entry
                 parts = map(entry.part, range(len(layout)))
-                findings[uid].norm, sound[uid] = checked_norm(parts, layout, self._spec.inner), entry
+                findings[uid].norm, sound[uid] = checked_norm(parts, layout, self._spec.inner, entry.norm), entry
             except Refusal as refusal:
                 findings[uid].refuse(refusal.verdict, refusal.reason)
         return sound

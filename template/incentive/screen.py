@@ -32,14 +32,14 @@ def check_manifest(
         raise Refusal(Verdict.INVALID, f"its update has the wrong shape: {len(manifest.parts)} parts, not {parts}")
 
 
-def checked_norm(parts: Iterable[bytes], layout: Layout, inner: Inner) -> float:
-    """The update's L2 norm, found one part at a time.
+def checked_norm(parts: Iterable[bytes], layout: Layout, inner: Inner, known: float | None = None) -> float:
+    """The update's L2 norm, found one part at a time unless it is `known`.
 
     Muon and AdamW move a weight by about the learning rate in a step at most. That bounds an honest update without
     reference to the other miners, who might all be lying.
     """
     try:
-        norm = layout.update_norm(parts)
+        norm = layout.update_norm(parts) if known is None else known
     except BadMessage as error:
         raise Refusal(Verdict.INVALID, str(error)) from error
     honest_limit = inner.steps * inner.lr * math.sqrt(layout.size)

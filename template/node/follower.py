@@ -9,18 +9,21 @@ from dataclasses import replace
 from typing import Any, Self
 
 from template import consensus
-from template.averaging.state import State
+from template.averaging.state import State, Step
 from template.consensus import Calendar, Claim, Round
 from template.errors import Setback
+from template.metagraph import Metagraph
 from template.node.keeper import Keeper
 from template.node.node import Node, surviving
 from template.node.run import Run, validator_peers
 from template.node.seals import fetch_seal, holders, open_run
-from template.node.states import CatchUp, check_shape, stepped, store_state
+from template.node.states import CatchUp, as_sealed, check_shape, store_state
 from template.protocol import Peer, Seal
 from template.report.journal import write_event
 from template.storage.blobs import round_shelf
 from template.swarm.allreduce import AllReduce
+from template.swarm.prefetch import Prefetch
+from template.swarm.shares import parts_of
 
 ORPHAN_ROUNDS = 3  # after which a seal that no one can supply is given up
 log = logging.getLogger(__name__)
@@ -96,7 +99,7 @@ class Follower:
 
     async def follow(self, round_: Round, *, live: bool = True) -> None:
         """Wait for the round's seal, all-reduce, and step. With no seal, nothing changes. Raises Setback."""
-        metagraph, share = await self.node.look(round_.seal), self.run.spec.scoring.min_stake_share
+        metagraph, share = await self._await_seal(round_, live), self.run.spec.scoring.min_stake_share
         claim = consensus.winner(metagraph, self.calendar, share)
         leader = consensus.leader(metagraph, self.calendar, share)
         if leader is not None and leader != claim:
@@ -116,6 +119,22 @@ class Follower:
             await self._adopt(claim, seal, round_ if live and seal.round == round_.number else None)
             self._checked = round_.number
         self._missed = None
+
+    async def _await_seal(self, round_: Round, live: bool) -> Metagraph:
+        """Meanwhile, a reducer fetches what it will most likely have to average."""
+        node, fetching = self.node, None
+        try:
+            if live and parts_of(self.seal.reducers, node.swarm.peer_id):
+                with surviving("fetch ahead"):
+                    neurons, seconds = (await node.look(round_.commit)).neurons, node.chain.block_time
+                    ahead = Prefetch(node.swarm, self.run.layout, self.seal, round_.number)
+                    fetching = asyncio.create_task(ahead.run(neurons, (round_.end - round_.commit) * seconds))
+            return await node.look(round_.seal)
+        finally:
+            if fetching is not None:
+                fetching.cancel()
+            if node.server.precedence is not None:
+                node.server.precedence.end()
 
     async def _adopt(self, claim: Claim, seal: Seal, live: Round | None) -> None:
         node, before, run, state = self.node, self.seal, self.run, None
@@ -141,12 +160,14 @@ class Follower:
         seconds = (round_.end - round_.seal) * node.chain.block_time
         self._all_reduce = AllReduce(node.swarm, layout, seal, [claim.peer, *validator_peers(node)], seconds)
         checking = self._validating and seal.signer != node.wallet.hotkey
+        step = Step(self.state, self.run.spec.outer, seal.round)
         with node.phases.timing("all-reduce"):
-            await self._all_reduce.run(check_all=checking, publish=node.publish)
+            await self._all_reduce.run(check_all=checking, publish=node.publish, take=step.take)
         if self._all_reduce.wrong:
             write_event(node.folder, "wrong-average", round=seal.round, uid=claim.peer.uid, seal=seal.digest)
         with node.phases.timing("step"):
-            state = await asyncio.to_thread(stepped, self.state, seal, self.run.spec, node.blobs)
+            state = step.state() if seal.roster else self.state.halted()
+            await asyncio.to_thread(as_sealed, self.state, state, seal)
             await asyncio.to_thread(store_state, node.blobs, state, round_shelf(seal.round))
         if self._validating:
             await self._all_reduce.test_reducers()

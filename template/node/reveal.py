@@ -1,9 +1,11 @@
 """A validator's collection of the updates that were committed for a round."""
 
 import asyncio
+import math
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 
 from template.chain.keys import verify
 from template.consensus import Round
@@ -112,8 +114,19 @@ class Reveal:
             inner=run.spec.inner,
             parts=len(layout),
         )
-        sizes, began = [layout.update.size(count) for count in layout.counts], time.monotonic()
-        await together(self._fetch(peer, digest, size) for digest, size in zip(manifest.parts, sizes, strict=True))
+        sizes, began = [layout.update.size(values) for values in layout.counts], time.monotonic()
+        norms = await together(self._part(peer, *part) for part in zip(count(), manifest.parts, sizes))
         self._swarm.conduct.delivered(peer, sum(sizes), time.monotonic() - began)
         stream = run.dataset.stream(run.spec, self._rows_hash, manifest.signer, number)
-        return Submission.of(manifest, stream, self._swarm.blobs.get)
+        norm = math.hypot(*norms)
+        return replace(
+            Submission.of(manifest, stream, self._swarm.blobs.get), norm=norm if math.isfinite(norm) else None
+        )
+
+    async def _part(self, peer: Peer, index: int, digest: str, size: int) -> float:
+        """Returns its norm, or NaN if it is malformed. The screen refuses it then, from bytes that an audit has too."""
+        await self._fetch(peer, digest, size)
+        layout = self._run.layout.at(self._round.number)
+        with suppress(BadMessage):
+            return await asyncio.to_thread(lambda: layout.part_norm(index, self._swarm.blobs.get(digest)))
+        return math.nan

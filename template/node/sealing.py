@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from template import consensus
+from template.averaging.parts import across
 from template.averaging.state import State
 from template.consensus import Round
 from template.errors import Setback
@@ -17,7 +18,7 @@ from template.node.run import Run
 from template.node.states import store_state
 from template.protocol import NO_DIGEST, Commitment, Kind, Member, Peer, Seal
 from template.storage.blobs import PUBLIC, round_shelf, step_shelf
-from template.swarm.allreduce import share_parts
+from template.swarm.shares import share_parts
 from template.tasks import together
 
 log = logging.getLogger(__name__)
@@ -92,8 +93,8 @@ async def seal_round(
         for peer in peers[: len(members)]
     ]
     shelf, able = step_shelf(round_.number), [peer for peer in peers if peer.address and not conduct.benched(peer)]
-    parts = await asyncio.to_thread(lambda: [node.blobs.put(part, shelf) for part in judgement.averaged])
-    reducers = share_parts(able, len(parts), conduct.bandwidths(able))
+    parts = await asyncio.to_thread(across, lambda part: node.blobs.put(part, shelf), judgement.averaged)
+    reducers = share_parts(able, len(parts), conduct.bandwidths(able), follower.seal.reducers)
     steps = follower.seal.steps + bool(roster)
     await _seal(
         follower, round_, run, judgement.state, steps=steps, roster=roster, parts=parts, reducers=reducers, tally=tally

@@ -39,6 +39,11 @@ def is_anchor(seal: Seal, parent: Seal, spec: Spec) -> bool:
 def stepped(state: State, seal: Seal, spec: Spec, blobs: Blobs) -> State:
     """The state after `seal`, whose averaged parts must be here. Raises BadMessage."""
     after = state.step(map(blobs.get, seal.parts), spec.outer, seal.round) if seal.roster else state.halted()
+    return as_sealed(state, after, seal)
+
+
+def as_sealed(state: State, after: State, seal: Seal) -> State:
+    """Returns `after`. Raises BadMessage unless the seal leads from `state` to it."""
     if (state.hash, after.hash) != (seal.state_before, seal.state_after):
         raise BadMessage(f"round {seal.round}'s step leads to {after.hash}, and its seal says {seal.state_after}")
     return after

@@ -6,23 +6,16 @@ import secrets
 import time
 from bisect import insort
 from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate
 
 from template.averaging.parts import Layout
 from template.errors import BadMessage, Setback
-from template.protocol import Manifest, Member, Peer, Reducer, Seal, digest_of
+from template.protocol import Manifest, Member, Peer, Seal, digest_of
 from template.storage.blobs import round_shelf, step_shelf
 from template.swarm.client import STREAMS, Source, Swarm
+from template.swarm.shares import parts_of, peers_of
 from template.tasks import each, together
 
 log = logging.getLogger(__name__)
-
-
-def share_parts(peers: Sequence[Peer], parts: int, bandwidths: Sequence[float]) -> tuple[Reducer, ...]:
-    """Give each peer a run of the parts, in proportion to its bandwidth."""
-    cuts = [0, *(round(parts * below / sum(bandwidths)) for below in accumulate(bandwidths))]
-    shares = zip(peers, cuts, cuts[1:], strict=False)
-    return tuple(Reducer(peer=peer, start=start, stop=stop) for peer, start, stop in shares if start < stop)
 
 
 def manifest_size(layout: Layout) -> int:
@@ -44,39 +37,52 @@ class AllReduce:
     def __init__(self, swarm: Swarm, layout: Layout, seal: Seal, validators: Sequence[Peer], seconds: float) -> None:
         self._swarm, self._layout, self._seal, self._validators = swarm, layout.at(seal.round), seal, validators
         self._seconds, self._began = seconds, time.monotonic()
-        self._others = [reducer.peer for reducer in seal.reducers if reducer.peer.peer_id != swarm.peer_id]
+        self._others = [peer for peer in peers_of(seal.reducers) if peer.peer_id != swarm.peer_id]
+        self._given_up: set[Peer] = set()  # members that it is no use waiting for again
         self.reduced: list[int] = []
         self.repairs = 0
         self.wrong = False  # whether this node has found the sealed average to be wrong
 
-    async def run(self, *, check_all: bool = False, publish: Callable[[Iterable[str]], None] = lambda _: None) -> None:
+    async def run(
+        self,
+        *,
+        check_all: bool = False,
+        publish: Callable[[Iterable[str]], None] = lambda _: None,
+        take: Callable[[int, bytes], object] = lambda *_: None,
+    ) -> None:
         """Leave every averaged part of the seal among this node's blobs. Raises Setback.
 
         With `check_all`, as for a validator that did not seal, every part is averaged here and none is taken on trust.
+        `take` is given each part once, in a thread, while later ones are on their way.
         """
-        seal, me = self._seal, self._swarm.peer_id
-        mine = {i for r in seal.reducers if r.peer.peer_id == me for i in range(r.start, r.stop)}
+        seal, mine = self._seal, set(parts_of(self._seal.reducers, self._swarm.peer_id))
         own = sorted(range(len(seal.parts)) if check_all else mine, key=lambda index: (index not in mine, index))
+        taking = asyncio.Lock()  # one at a time, which leaves threads for those that serve and store parts
 
         async def reduce() -> None:
             await self._reduce(own, mine, publish)
-            await together(map(self._gather, own))
+            await together(map(gather, own))
+
+        async def gather(index: int) -> None:
+            await self._gather(index)
+            async with taking:
+                await asyncio.to_thread(lambda: take(index, self._swarm.blobs.get(seal.parts[index])))
 
         # Calling every reducer lets them fetch from a member behind NAT.
         greetings = asyncio.ensure_future(together(self._swarm.greet(peer) for peer in self._others))
         try:
-            await together([reduce(), *map(self._gather, sorted(set(range(len(seal.parts))).difference(own)))])
+            await together([reduce(), *map(gather, sorted(set(range(len(seal.parts))).difference(own)))])
         finally:
             greetings.cancel()
 
     async def test_reducers(self) -> None:
         """Ask each reducer for one of its parts at random, which benches those that lie or stall."""
 
-        async def test(reducer: Reducer) -> None:
-            index = secrets.choice(range(reducer.start, reducer.stop))
-            await self._swarm.test(reducer.peer, self._seal.parts[index], self._average_size(index), self._seconds / 2)
+        async def test(peer: Peer) -> None:
+            index = secrets.choice(parts_of(self._seal.reducers, peer.peer_id))
+            await self._swarm.test(peer, self._seal.parts[index], self._average_size(index), self._seconds / 2)
 
-        await together(map(test, self._seal.reducers))
+        await together(map(test, peers_of(self._seal.reducers)))
 
     def _average_size(self, index: int) -> int:
         return self._layout.average.size(self._layout.counts[index])
@@ -94,15 +100,17 @@ class AllReduce:
 
         async def reduce(index: int) -> None:
             size = self._layout.update.size(self._layout.counts[index])
-            await together(self._fetch(m.parts[index], size, sources, shelf, 1 / 2) for m, sources in members)
-            await asyncio.to_thread(self._average, index, [manifest for manifest, _ in members])
+            await together(
+                self._from_member(member, manifest.parts[index], size, 1 / 2)
+                for member, manifest in zip(self._seal.roster, manifests, strict=True)
+            )
+            await asyncio.to_thread(self._average, index, manifests)
             if index in mine:
                 insort(self.reduced, index)
                 publish([self._seal.parts[index]])
 
-        shelf = round_shelf(self._seal.round)
         try:
-            members = await together(map(self._manifest, self._seal.roster if indices else ()))
+            manifests = await together(map(self._manifest, self._seal.roster if indices else ()))
             await each(reduce, indices, STREAMS)
         except WrongAverage as error:
             self.wrong = True
@@ -110,15 +118,17 @@ class AllReduce:
         except (Setback, BadMessage) as error:
             log.error("Could not average this node's parts, so they come from %s: %s", self._validators[0], error)
 
-    async def _manifest(self, member: Member) -> tuple[Manifest, list[Peer]]:
-        """With the sources to ask for its parts."""
-        layout, sources, shelf = self._layout, [member.peer, *self._validators], round_shelf(self._seal.round)
-        if await self._fetch(member.manifest, manifest_size(layout), sources, shelf, 1 / 8) in self._validators:
-            sources = list(self._validators)  # no use waiting for that member again
+    async def _from_member(self, member: Member, digest: str, size: int, due: float) -> None:
+        sources = [*([] if member.peer in self._given_up else [member.peer]), *self._validators]
+        if await self._fetch(digest, size, sources, round_shelf(self._seal.round), due) in self._validators:
+            self._given_up.add(member.peer)
+
+    async def _manifest(self, member: Member) -> Manifest:
+        await self._from_member(member, member.manifest, manifest_size(self._layout), 1 / 8)
         manifest = Manifest.decode(self._swarm.blobs.get(member.manifest))
-        if len(manifest.parts) != len(layout):
+        if len(manifest.parts) != len(self._layout):
             raise WrongAverage(f"the manifest of {member.peer} has the wrong number of parts")
-        return manifest, sources
+        return manifest
 
     def _average(self, index: int, manifests: Sequence[Manifest]) -> None:
         blobs, scales = self._swarm.blobs, [member.scale for member in self._seal.roster]

@@ -11,6 +11,7 @@ from template.protocol import Binding, Request, Status
 from template.storage.blobs import Blobs
 from template.swarm.gate import Gate
 from template.swarm.peers import PeerMap
+from template.swarm.precedence import Precedence
 
 REPEATS = 4  # times in a round that one peer is sent the same blob
 STRANGER_REPEATS = 64  # and all peers with no UID together
@@ -25,6 +26,7 @@ class Server:
         self.gate = Gate(peers.is_known)
         self.read: Callable[[str], bytes | None] = blobs.find
         self.take_charter: Callable[[bytes], None] | None = None  # raises BadMessage
+        self.precedence: Precedence | None = None  # while this node reveals an update
         self.receipts: dict[tuple[int, int], bytes] = {}  # by round and UID
         self.served: Counter[tuple[int | None, str]] = Counter()  # in this round, by UID and digest
 
@@ -52,11 +54,13 @@ class Server:
     async def _blob(self, peer_id: str, digest: str, wait: float) -> tuple[Status, bytes]:
         if (uid := self._peers.uid(peer_id)) is None and not self._blobs.is_public(digest):
             return Status.STRANGER, b""
-        with suppress(TimeoutError):
+        try:
             async with asyncio.timeout(wait):
                 await self._blobs.wait_for(digest)
-        if digest not in self._blobs:
-            return Status.MISSING, b""
+                if self.precedence is not None:
+                    await self.precedence.turn(uid, digest)
+        except TimeoutError:
+            return Status.BUSY if digest in self._blobs else Status.MISSING, b""
         if self.served[uid, digest] >= (STRANGER_REPEATS if uid is None else REPEATS):
             return Status.BUSY, b""
         self.served[uid, digest] += 1

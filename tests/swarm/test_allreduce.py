@@ -9,9 +9,10 @@ import torch
 from template.averaging.parts import Layout
 from template.protocol import Manifest, Member, Peer, Seal
 from template.spec import Codecs
-from template.swarm.allreduce import AllReduce, share_parts
+from template.swarm.allreduce import AllReduce
 from template.swarm.conduct import Conduct
 from template.swarm.link import PROTOCOL
+from template.swarm.shares import share_parts
 from tests.kit import DIGEST, PEER_ID
 
 DENSE = {"name": "dense", "bits": 32}

@@ -1,0 +1,46 @@
+"""A miner's uplink during the reveal: its pay depends on the validators, so no one else may make it late for them."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from template.protocol import Peer
+
+
+class Precedence:
+    """Others get only as many parts as every validator is ahead of a pace that would end halfway through the reveal.
+
+    So validators have the update by then, or else as soon as they would with no one else asking.
+    """
+
+    def __init__(self, parts: Iterable[str], validators: Iterable[Peer], seconds: float) -> None:
+        self._parts, self._began, self._seconds = set(parts), time.monotonic(), seconds
+        self._taken: dict[int | None, set[str]] = {peer.uid: set() for peer in validators}
+        self._lent = 0  # parts sent to others
+        self._changed = asyncio.Event()
+
+    def end(self) -> None:
+        self._seconds = 0
+        self._changed.set()
+
+    def _may_lend(self, spent: float) -> bool:
+        taken = min(map(len, self._taken.values()), default=len(self._parts))
+        if spent >= self._seconds or taken == len(self._parts):
+            return True
+        return taken - len(self._parts) * spent / (self._seconds / 2) >= self._lent + 1
+
+    async def turn(self, uid: int | None, digest: str) -> None:
+        """Return when that peer may be sent that blob."""
+        if digest not in self._parts:
+            return
+        if uid in self._taken:
+            self._taken[uid].add(digest)
+            self._changed.set()
+            return
+        while not self._may_lend(spent := time.monotonic() - self._began):
+            self._changed.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._seconds - spent):
+                    await self._changed.wait()
+        self._lent += 1
