@@ -29,6 +29,7 @@ async def against_hivemind(size: int, repeats: int) -> dict[str, Any]:
         quant, topk = [await _repeated(exchange, _spec(codec), repeats) for codec in ("quant", "topk")]
         await exchange.shape(RATE, ROUND_TRIP)
         shaped = await _repeated(exchange, _spec(), repeats)
+        unforeseen = [await exchange.round(_spec(), ahead=False) for _ in range(repeats)]
         killed = await exchange.round(_spec(), kill_one=True)
     cpu = {"waggle": median(outcome.cpu for outcome in quant), "hivemind": median(stock.cpu)}
     return {
@@ -37,6 +38,7 @@ async def against_hivemind(size: int, repeats: int) -> dict[str, Any]:
         "bytes_ratio_topk": median(outcome.sent for outcome in topk) / stock.sent,
         "link_ratio": median(outcome.seconds / outcome.link_seconds[1] for outcome in shaped),
         "link_ratio_by_phase": median(outcome.seconds / outcome.link_seconds[0] for outcome in shaped),
+        "link_ratio_new_roster": median(outcome.seconds / outcome.link_seconds[1] for outcome in unforeseen),
         "cpu_seconds": cpu | {"waggle_topk": median(outcome.cpu for outcome in topk)},
         "bytes": {"waggle": median(outcome.sent for outcome in quant), "hivemind": stock.sent},
         "after_kill": {"waggle": {"same_bytes": True, "repairs": killed.repairs}, "hivemind": stock.after_kill},

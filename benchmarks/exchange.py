@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import tempfile
 import time
 from collections import Counter
@@ -54,6 +55,8 @@ class Cell:
 
     def __init__(self, folder: Path, uids: Sequence[int], peers: Sequence[Peer], size: int) -> None:
         logging.getLogger("template.swarm").setLevel(logging.ERROR)
+        if 0 in uids:  # it averages while the miners wait, so it has the cores to itself
+            torch.set_num_threads(os.cpu_count() or 1)
         self._folder, self._uids, self._peers, self._stack = folder, uids, peers, AsyncExitStack()
         self._wallets = [SeededWallet(peer.uid) for peer in peers]
         self._neurons = [Neuron(p.uid, w.hotkey, address=p.address) for p, w in zip(peers, self._wallets, strict=True)]
@@ -184,17 +187,20 @@ class Exchange:
         ports = {peer.uid: (peer.peer_id, int(str(peer.address).split(":")[1])) for peer in self._peers}
         await self._all("open", await self._links.routes(ports))
 
-    async def round(self, spec: Spec, *, kill_one: bool = False) -> Outcome:
-        """Raises AssertionError unless every node holds the same, right average."""
-        await self._all("prepare", spec, self.last)
+    async def round(self, spec: Spec, *, ahead: bool = True, kill_one: bool = False) -> Outcome:
+        """Raises AssertionError unless every node holds the same, right average.
+
+        Without `ahead` it is as a run's first round, in which no reducer knows its parts before the seal.
+        """
+        await self._all("prepare", spec, self.last if ahead else None)
         await self._all("take_traffic")
         daemons = [daemon for worker in self.workers[1:] for daemon in sorted(worker.daemons, key=lambda d: d.pid)]
         written, cpu, carried = list(map(written_bytes, daemons)), cpu_seconds(self.workers), [self._carried()]
         start = time.monotonic()
         miners = [miner for committed in await self._all("commit") for miner in committed]
         began = time.monotonic()
-        ahead = (worker.call("fetch_ahead", miners) for worker in self.workers[1:])
-        seal, *_ = await together([self.workers[0].call("seal", miners), *ahead])
+        fetching = (worker.call("fetch_ahead", miners) for worker in self.workers[1:])
+        seal, *_ = await together([self.workers[0].call("seal", miners), *fetching])
         self.last = seal
         carried.append(self._carried())
         raws = [sample for *_, samples, _ in await self._all("evidence") for sample in samples] if kill_one else []

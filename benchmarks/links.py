@@ -3,14 +3,18 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, closing, suppress
 from itertools import permutations
 
+from template.tasks import together
+
 CHUNK = 16384
-QUEUE_SECONDS = 0.01  # of bytes that may wait for a link, which keeps it busy between wake-ups
+BUFFER = 1 << 17  # bytes read at once
+QUEUE_SECONDS = 0.01  # of bytes that may wait for a link
 
 Link = tuple[int, str]  # a UID, and "up" or "down"
+Timed = tuple[float, bytes]  # no bytes end the connection
 
 
 class Links:
@@ -44,7 +48,13 @@ class Links:
         return int(server.sockets[0].getsockname()[1])
 
     async def _carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, source: int, sink: int) -> None:
-        flying: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue()
+        waiting, flying = asyncio.Queue[Timed](2), asyncio.Queue[Timed]()
+
+        async def read() -> None:
+            with suppress(OSError):
+                while data := await reader.read(BUFFER):
+                    await waiting.put((time.monotonic(), data))
+            await waiting.put((0, b""))
 
         async def deliver() -> None:
             with closing(writer):
@@ -53,16 +63,18 @@ class Links:
                         await asyncio.sleep(left)
                     writer.write(packet[1])
 
-        delivering, links = asyncio.create_task(deliver()), ((source, "up"), (sink, "down"))
-        try:
-            while data := await reader.read(min(CHUNK, max(1460, int(self.rate * QUEUE_SECONDS)))):
-                now = time.monotonic()
+        await together([read(), self._pace(waiting, flying, ((source, "up"), (sink, "down"))), deliver()])
+
+    async def _pace(self, waiting: asyncio.Queue[Timed], flying: asyncio.Queue[Timed], links: Sequence[Link]) -> None:
+        """A chunk's turn follows from when it was read, so a link does not idle while this process waits for a core."""
+        turn, size = 0.0, min(CHUNK, max(1460, int(self.rate * QUEUE_SECONDS)))
+        while (block := await waiting.get())[1]:
+            arrived, data = block
+            for chunk in (data[at : at + size] for at in range(0, len(data), size)):
                 for link in links:
-                    self._free[link] = max(now, self._free[link]) + len(data) / self.rate
-                    self.carried[link] += len(data)
+                    self._free[link] = max(arrived, turn, self._free[link]) + len(chunk) / self.rate
+                    self.carried[link] += len(chunk)
                 sent = max(self._free[link] for link in links)
-                flying.put_nowait((sent + self._delay, data))
-                await asyncio.sleep(max(0, sent - now - QUEUE_SECONDS))
-        finally:
-            flying.put_nowait((0, b""))
-            await delivering
+                flying.put_nowait((sent + self._delay, chunk))
+                await asyncio.sleep(max(0, (turn := sent - QUEUE_SECONDS) - time.monotonic()))
+        flying.put_nowait(block)

@@ -19,9 +19,14 @@ R = TypeVar("R")
 MOST_THREADS = 8  # beyond which memory is the limit
 
 
+def workers() -> int:
+    """How many parts to work on at once. Kernels and hashes release the GIL."""
+    return min(MOST_THREADS, torch.get_num_threads())
+
+
 def across(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """`work` on each item, in order, on as many threads as torch has. Kernels and hashes release the GIL."""
-    with ThreadPoolExecutor(min(MOST_THREADS, torch.get_num_threads())) as pool:
+    """The results of `work` on each item, in order."""
+    with ThreadPoolExecutor(workers()) as pool:
         return list(pool.map(work, items))
 
 

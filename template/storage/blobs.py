@@ -77,12 +77,14 @@ class Blobs:
             return path.stat().st_size if (path := self.path(digest)) else None
         return None
 
+    def is_on(self, digest: str, shelf: str) -> bool:
+        """Whether it lies there, unchanged since it was last hashed. It reads nothing."""
+        with suppress(FileNotFoundError):
+            return (path := self.folder / shelf / digest) in self._sound and self._sound.get(path) == _stamp(path)
+        return False
+
     def shelve(self, digest: str, shelf: str) -> bool:
         """Keep a blob that is here for as long as `shelf` too. False if it turns out to be damaged."""
-        if (path := self.folder / shelf / digest) in self._sound:
-            with suppress(FileNotFoundError):
-                if self._sound.get(path) == _stamp(path):
-                    return True
         return (data := self.find(digest)) is not None and bool(self.put(data, shelf, digest))
 
     def is_public(self, digest: str) -> bool:

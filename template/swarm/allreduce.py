@@ -7,7 +7,7 @@ import time
 from bisect import insort
 from collections.abc import Callable, Iterable, Sequence
 
-from template.averaging.parts import Layout
+from template.averaging.parts import Layout, workers
 from template.errors import BadMessage, Setback
 from template.protocol import Manifest, Member, Peer, Seal, digest_of
 from template.storage.blobs import round_shelf, step_shelf
@@ -68,8 +68,10 @@ class AllReduce:
             async with taking:
                 await asyncio.to_thread(lambda: take(index, self._swarm.blobs.get(seal.parts[index])))
 
-        # Calling every reducer lets them fetch from a member behind NAT.
-        greetings = asyncio.ensure_future(together(self._swarm.greet(peer) for peer in self._others))
+        # Calling every reducer lets them fetch from a member behind NAT. Others need only swap bindings, once.
+        hidden = any(m.peer.peer_id == self._swarm.peer_id and not m.peer.address for m in seal.roster)
+        strangers = [peer for peer in self._others if hidden or self._swarm.peers.uid(peer.peer_id) is None]
+        greetings = asyncio.ensure_future(together(self._swarm.greet(peer) for peer in strangers))
         try:
             await together([reduce(), *map(gather, sorted(set(range(len(seal.parts))).difference(own)))])
         finally:
@@ -97,6 +99,7 @@ class AllReduce:
 
     async def _reduce(self, indices: Sequence[int], mine: set[int], publish: Callable[[Iterable[str]], None]) -> None:
         """Each part is averaged and served as soon as it is complete, while later ones are on their way."""
+        averaging = asyncio.Semaphore(workers())
 
         async def reduce(index: int) -> None:
             size = self._layout.update.size(self._layout.counts[index])
@@ -104,7 +107,8 @@ class AllReduce:
                 self._from_member(member, manifest.parts[index], size, 1 / 2)
                 for member, manifest in zip(self._seal.roster, manifests, strict=True)
             )
-            await asyncio.to_thread(self._average, index, manifests)
+            async with averaging:  # in turn, so that the first is served soon
+                await asyncio.to_thread(self._average, index, manifests)
             if index in mine:
                 insort(self.reduced, index)
                 publish([self._seal.parts[index]])

@@ -18,7 +18,7 @@ from template.swarm.conduct import Conduct
 from template.swarm.link import Link, Unreachable
 from template.swarm.peers import PeerMap
 
-STREAMS = 4  # at once, to each peer, for blobs of one kind
+STREAMS = 8  # at once, to each peer, for blobs of one kind
 MAX_ROUTES = 16  # tried for one blob
 PAUSE = 0.1  # seconds before asking again; it doubles each time, up to 2
 log = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ class Swarm:
             if (held := self.blobs.size(digest)) is not None:
                 if held > size:  # a peer can name any blob that it knows this node to have
                     raise BadMessage(f"blob {digest[:12]} has {held} bytes, where at most {size} belong")
-                if await asyncio.to_thread(self.blobs.shelve, digest, shelf):
+                if self.blobs.is_on(digest, shelf) or await asyncio.to_thread(self.blobs.shelve, digest, shelf):
                     return None
             routes = islice(self._routes(sources), MAX_ROUTES)
             source, data = await self._race(Want(digest, size, wait, shelf), routes, seconds, patience or seconds / 6)

@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import logging
 import os
+import resource
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -57,6 +58,8 @@ async def start_daemon(identity: Identity, ip: IPAddress, port: int) -> P2P:
     os.environ["LIBP2P_TCP_REUSEPORT"] = "false"
     os.environ.setdefault("GOMAXPROCS", "1")  # one thread fills a gigabit link, and more only spin
     os.environ.setdefault("GOGC", "400")  # its heap is a few megabytes, so it would collect all the time
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each stream is one, and 1,024 is a common limit
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     for _ in range(STARTS):
         try:
             return await P2P.create(

@@ -15,7 +15,7 @@ class Allowance:
     rate: int  # requests a second
 
 
-MEMBER = Allowance(16, 500)
+MEMBER = Allowance(32, 500)
 STRANGER = Allowance(8, 20)
 ALL_STRANGERS = Allowance(64, 200)  # a peer ID costs nothing, so they share this as well
 

@@ -33,7 +33,7 @@ REQUEST_HEADER = struct.Struct(">I")  # length
 REPLY_HEADER = struct.Struct(">BI")  # status, length
 REQUEST_SECONDS = 10
 REPLY_SECONDS = 600
-IDLE_SECONDS = 1  # that a stream is kept for another request, since opening one costs as much as 500 kB do
+IDLE_SECONDS = 3  # that a stream is kept for another request, since opening one costs as much as 500 kB do
 BUSY_SECONDS = 1  # that a refusal is held back, which slows a flood more than it slows anyone honest
 log = logging.getLogger(__name__)
 
@@ -206,10 +206,16 @@ class Link:
                 close()
 
     async def _read(self, reader: asyncio.StreamReader, size: int) -> bytes:
+        """In pieces, which stay in the cache. `readexactly` would grow one buffer, and then copy it twice."""
         reader._limit = max(size, 1 << 16)  # type: ignore[attr-defined]  # or it pauses the socket every 128 KiB
-        data = await reader.readexactly(size)
+        pieces, left = [], size
+        while left:
+            if not (piece := await reader.read(left)):
+                raise EOFError
+            pieces.append(piece)
+            left -= len(piece)
         self.bytes_received += size
-        return data
+        return b"".join(pieces)
 
     async def _send(self, writer: asyncio.StreamWriter, header: bytes, body: bytes) -> None:
         writer.writelines([header, body])

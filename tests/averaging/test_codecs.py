@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from template.averaging import quant
-from template.averaging.codecs import Dense
+from template.averaging.codecs import Dense, to_bytes
 from template.averaging.quant import Quant
 from template.averaging.sparse import Slice, TopK
 from template.errors import BadMessage
@@ -68,10 +68,13 @@ def test_bad_parts_are_refused_by_name(codec):
 def test_the_kernels_and_torch_give_the_same_bytes(bits, numbers, scale):
     def through():
         data = Quant(bits).encode(values)
-        return data, Quant(bits).add(values.clone(), data, scale).numpy().tobytes()
+        parts = [data, Quant(bits).encode(values.flip(0))]
+        sums = [Quant(bits).reduce(parts, [scale, 0.37], len(values), Quant(into)) for into in (2, 4, 8)]
+        decoded = Quant(bits).fill(torch.full_like(values, torch.nan), data)
+        return data, sums, to_bytes(decoded), to_bytes(Quant(bits).add(values.clone(), data, scale))
 
     assert quant.KERNELS is not None
-    noise = torch.randn(64, generator=torch.Generator().manual_seed(len(numbers)))
+    noise = torch.randn(64 * 35, generator=torch.Generator().manual_seed(len(numbers)))  # more than one tile
     values = torch.cat([torch.tensor((numbers * 64)[:64]), noise * numbers[0], torch.zeros(64)])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(quant, "KERNELS", None)

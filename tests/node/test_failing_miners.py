@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from neurons.validator import Validator
 from template.devnet.cheats import BadReducer
 from template.devnet.faults import Point
 from template.devnet.processes import reserved_port
+from tests.kit import until
 
 
 def reducers(seal):
@@ -18,6 +20,25 @@ async def test_a_miner_that_joins_during_an_all_reduce_is_merged_soon_and_distur
     net.assert_one_hash()
     assert any(5 in event["roster"] for event in net.rounds(1).values())
     assert not any(event["repairs"] for uid in (1, 3, 4) for event in net.rounds(uid).values())
+
+
+async def test_reducers_hold_their_inputs_before_the_seal(net, quick_spec, dataset):
+    def holds_them():
+        parts = [digest for _, digest in net.neurons[4].node.server.served]  # the manifest, and each part once
+        return len(parts) > len(set(parts)) and len(parts) - len(set(parts)) == 1 + len(net.rounds(3)[1]["reduced"])
+
+    class Waiting(Validator):
+        async def score(self, round_, next_run):
+            await super().score(round_, next_run)
+            if round_.number == 2:
+                await until(holds_them, 60)
+                held.append(await self.node.chain.block() < round_.seal)
+
+    held = []
+    await net.begin(quick_spec, dataset, [1, 3, 4], rounds=2, kinds={1: Waiting})
+    await net.finish()
+    net.assert_one_hash()
+    assert held == [True] and net.rounds(3)[2]["reduced"] == net.rounds(3)[1]["reduced"] != []
 
 
 async def test_miners_die_before_their_commit_after_it_and_while_reducing(net, quick_spec, dataset):

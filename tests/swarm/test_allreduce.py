@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from template.averaging.parts import Layout
-from template.protocol import Manifest, Member, Peer, Seal
+from template.metagraph import Neuron
+from template.protocol import Commitment, Kind, Manifest, Member, Seal
 from template.spec import Codecs
 from template.swarm.allreduce import AllReduce
-from template.swarm.conduct import Conduct
 from template.swarm.link import PROTOCOL
+from template.swarm.prefetch import Prefetch
 from template.swarm.shares import share_parts
 from tests.kit import DIGEST, PEER_ID
 
@@ -86,16 +87,36 @@ async def test_so_does_one_that_sends_a_byte_a_second(sealed, caplog):
     assert any(line.startswith("UID 3 failed to send") and "too slow" in line for line in caplog.messages)
 
 
-def test_shares_follow_measured_bandwidth_up_to_a_cap():
-    peers, conduct = [Peer(uid=uid, peer_id=PEER_ID) for uid in range(4)], Conduct()
-    for peer, size in zip(peers, (100, 200, 10**9), strict=False):
-        conduct.delivered(peer, size, 1)
-    assert [share.stop - share.start for share in share_parts(peers, 130, conduct.bandwidths(peers))] == [
-        10,
-        20,
-        80,
-        20,
+def committed(seal, number=1):
+    return [
+        Neuron(m.peer.uid, "hotkey", commitment=Commitment(Kind.UPDATE, number, m.peer.peer_id, m.manifest).encode())
+        for m in seal.roster
     ]
+
+
+async def test_after_fetching_ahead_only_averages_are_left_to_send(sealed):
+    validator, miners, seal = sealed
+    await asyncio.gather(*(Prefetch(miner.swarm, LAYOUT, seal, 1).run(committed(seal), 60) for miner in miners))
+    for miner in miners:
+        miner.server.served.clear()
+    runs, _ = await all_reduce(validator, miners, seal)
+    assert {digest for miner in miners for _, digest in miner.server.served} == set(seal.parts)
+    assert not any(run.repairs for run in runs)
+
+
+async def test_nothing_is_fetched_ahead_from_outside_the_roster_or_the_round(sealed):
+    _, (reducer, member, outsider), seal = sealed
+    last = seal.model_copy(update={"roster": seal.roster[:2]})
+    await Prefetch(reducer.swarm, LAYOUT, last, 2).run([*committed(seal)[:2], *committed(seal, 2)[2:]], 60)
+    assert not member.server.served and not outsider.server.served
+
+
+async def test_a_member_that_lies_ahead_of_the_seal_spoils_no_average(sealed):
+    validator, miners, seal = sealed
+    miners[2].tamper = lambda body: body if body.startswith(b'{"') else bytes(len(body))
+    await Prefetch(miners[0].swarm, LAYOUT, seal, 1).run(committed(seal), 60)
+    runs, _ = await all_reduce(validator, miners, seal)
+    assert runs[0].reduced == [0, 1, 2]
 
 
 async def test_a_dead_reducer_costs_repairs_and_not_correctness(sealed):

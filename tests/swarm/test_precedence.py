@@ -1,0 +1,46 @@
+"""Who is sent a miner's update first."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from template.protocol import Request, Status
+from template.swarm.precedence import Precedence
+
+
+@pytest.fixture
+async def revealing(start_host, monkeypatch):
+    """A miner with ten parts, 100 s and two validators, and a way to ask it for parts as UID 1, 2 or 3."""
+    monkeypatch.setattr("template.swarm.precedence.time", SimpleNamespace(monotonic=lambda: clock.now))
+    clock, miner, askers = SimpleNamespace(now=0), await start_host(0), {n: await start_host(n) for n in (1, 2, 3)}
+    parts = [miner.swarm.blobs.put(bytes([number]), "round-00000001") for number in range(11)]
+    miner.server.precedence = Precedence(parts[:10], [askers[1].peer, askers[2].peer], 100)
+
+    async def sent(uid, indices):
+        assert await askers[uid].swarm.greet(miner.peer)
+        answers = [await askers[uid].swarm.link.ask(miner.peer, Request(blob=parts[at]), 1) for at in indices]
+        assert {status for status, _ in answers} <= {Status.OK, Status.BUSY}
+        return sum(status is Status.OK for status, _ in answers)
+
+    return miner.server.precedence, clock, sent
+
+
+async def test_others_get_only_what_the_slowest_validator_can_spare(revealing):
+    _, clock, sent = revealing
+    assert await sent(3, range(10)) == 0 and await sent(3, [10]) == 1  # which is no part of the update
+    assert await sent(1, range(10)) == 10 and await sent(3, range(10)) == 0
+    clock.now = 20  # four parts are due
+    assert await sent(2, range(7)) == 7 and await sent(3, range(10)) == 3
+    assert await sent(2, range(7, 10)) == 3 and await sent(3, range(10)) == 10
+
+
+@pytest.mark.parametrize("by_clock", [True, False])
+async def test_a_validator_that_never_asks_holds_no_one_up_past_the_reveal(revealing, by_clock):
+    precedence, clock, sent = revealing
+    clock.now = 99
+    assert await sent(3, range(10)) == 0
+    if by_clock:
+        clock.now = 100
+    else:
+        precedence.end()
+    assert await sent(3, range(10)) == 10

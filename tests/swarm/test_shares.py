@@ -1,0 +1,40 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from template.protocol import Peer
+from template.swarm.conduct import Conduct
+from template.swarm.shares import parts_of, peers_of, share_parts
+from tests.kit import PEER_ID
+
+PEERS = [Peer(uid=uid, peer_id=PEER_ID[:-1] + letter) for uid, letter in enumerate("abcdefgh")]
+SWARMS = st.dictionaries(st.sampled_from(PEERS), st.floats(1, 16), min_size=1)
+
+
+def owned(shares, peers):
+    return [parts_of(shares, peer.peer_id) for peer in peers]
+
+
+def test_shares_follow_measured_bandwidth_up_to_a_cap():
+    peers, conduct = PEERS[:4], Conduct()
+    for peer, size in zip(peers, (100, 200, 10**9), strict=False):
+        conduct.delivered(peer, size, 1)
+    assert list(map(len, owned(share_parts(peers, 130, conduct.bandwidths(peers)), peers))) == [10, 20, 80, 20]
+
+
+def test_only_the_parts_that_must_move_do():
+    first = share_parts(PEERS[:4], 12, [1] * 4)
+    assert share_parts(PEERS[:4], 12, [1.1, 1, 0.9, 1], first) == first
+    fewer = share_parts(PEERS[1:4], 12, [1] * 3, first)
+    assert owned(fewer, PEERS[1:4]) == [[0, 3, 4, 5], [1, 6, 7, 8], [2, 9, 10, 11]] and len(peers_of(fewer)) == 3
+    more = share_parts(PEERS[:6], 12, [1] * 6, first)
+    assert owned(more, PEERS[:6]) == [[0, 1], [3, 4], [6, 7], [9, 10], [2, 5], [8, 11]]
+
+
+@given(st.lists(st.tuples(SWARMS, st.integers(0, 60)), max_size=4))
+def test_whatever_went_before_each_part_has_one_reducer_and_none_is_overloaded(rounds):
+    shares = ()
+    for rates, parts in rounds:
+        found = owned(shares := share_parts(list(rates), parts, list(rates.values()), shares), rates)
+        assert sorted(index for mine in found for index in mine) == list(range(parts))
+        for mine, rate in zip(found, rates.values(), strict=True):
+            assert len(mine) <= (parts + len(rates)) * rate / sum(rates.values()) + 1
