@@ -20,6 +20,7 @@ from template.swarm.peers import PeerMap
 
 STREAMS = 8  # at once, to each peer, for blobs of one kind
 MAX_ROUTES = 16  # tried for one blob
+TRIES = 3  # more, of a peer that is busy or does not know this node
 PAUSE = 0.1  # seconds before asking again; it doubles each time, up to 2
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class Swarm:
         self.peer_id, self.conduct = binding.peer_id, Conduct()
         self._binding = binding
         self._fetching = WeakValueDictionary[tuple[Source, ...], asyncio.Lock]()
+        self._greetings: dict[int, asyncio.Task[bool]] = {}  # the latest, by UID
         self._streams: defaultdict[object, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(STREAMS))
 
     def take_traffic(self) -> dict[str, int]:
@@ -193,12 +195,18 @@ class Swarm:
             else:
                 if status is Status.OK:
                     return body
-                if status is Status.STRANGER and not tries and await self.greet(peer):
+                if status is Status.STRANGER and tries < TRIES and await self._introduce(peer):
                     tries += 1
                     continue
-                if not wait and (status is not Status.BUSY or tries >= 3):
+                if not wait and (status not in (Status.BUSY, Status.STRANGER) or tries >= TRIES):
                     raise NotYet(f"it answered {status.name}")
             await _pause(tries := tries + 1)
+
+    async def _introduce(self, peer: Peer) -> bool:
+        """One greeting serves all who need it at once, as a stranger is allowed few requests."""
+        if (greeting := self._greetings.get(peer.uid)) is None or greeting.done():
+            greeting = self._greetings[peer.uid] = asyncio.create_task(self.greet(peer))
+        return await asyncio.shield(greeting)
 
 
 async def _pause(tries: int) -> None:

@@ -16,7 +16,7 @@ class Allowance:
 
 
 MEMBER = Allowance(32, 500)
-STRANGER = Allowance(8, 20)
+STRANGER = Allowance(16, 20)
 ALL_STRANGERS = Allowance(64, 200)  # a peer ID costs nothing, so they share this as well
 
 

@@ -11,7 +11,7 @@ from hivemind.p2p import P2P
 from template.errors import BadMessage, WaggleError
 from template.protocol import Request, Status, digest_of
 from template.storage.blobs import PUBLIC
-from template.swarm.client import Unavailable
+from template.swarm.client import STREAMS, Unavailable
 from template.swarm.gate import MEMBER, Gate
 from template.swarm.identity import Identity, check_binding
 from template.swarm.link import Link, Unreachable
@@ -167,3 +167,22 @@ async def test_parts_that_are_alike_are_fetched_once(start_host):
     b.swarm.blobs.put(BLOB, "round-1")
     await asyncio.gather(*(fetch(a, b) for _ in range(9)))
     assert b.server.served == {(1, DIGEST): 1}
+
+
+async def test_a_newcomer_that_was_told_to_wait_still_introduces_itself_and_only_once(start_host):
+    server, client, greetings = await start_host(1), await start_host(2), []
+    digests = [server.swarm.blobs.put(bytes([number]), "round-00000001") for number in range(STREAMS)]
+    answer, waited = server.server.answer, set()
+
+    async def busy_at_first(peer_id, request):
+        if request.hello:
+            greetings.append(peer_id)
+            await asyncio.sleep(1)
+        elif request.blob not in waited:
+            waited.add(request.blob)
+            return Status.BUSY, b""
+        return await answer(peer_id, request)
+
+    server.server.answer = busy_at_first
+    await asyncio.gather(*(client.swarm.fetch(digest, 1, [server.peer], 60, "round-00000001") for digest in digests))
+    assert all(digest in client.swarm.blobs for digest in digests) and len(greetings) < STREAMS
