@@ -97,8 +97,8 @@ class Cell:
         for uid, raw in self._raw.items():
             about = {"run": NO_DIGEST, "peer_id": self._peers[uid].peer_id, "base": NO_DIGEST}
             blobs = pack_update(Update(raw, 1), self._layout, self._wallets[uid], number=0, **about)
-            *parts, manifest = shelve_update(self._swarms[uid].blobs, blobs, 0)
-            self._servers[uid].precedence = Precedence(parts, self._peers[:1], SECONDS)
+            *_, manifest = shelve_update(self._swarms[uid].blobs, blobs, 0)
+            self._servers[uid].precedence = Precedence(blobs[0], self._peers[:1], SECONDS)
             commitment = Commitment(Kind.UPDATE, 0, about["peer_id"], manifest)
             committed.append(replace(self._neurons[uid], commitment=commitment.encode()))
         return committed
@@ -119,6 +119,7 @@ class Cell:
         norms = [checked_norm(map(update.part, indices), layout, spec.inner, update.norm) for update in updates]
         scales, peers = [norms[0] / norm / len(norms) for norm in norms], self._peers[1:]
         averaged = layout.reduce_all([update.part for update in updates], scales)
+        across(lambda index: self._decode(index, averaged[index]), indices)  # as it does to test the step
         before = self._last.reducers if self._last else ()
         fields: dict[str, Any] = dict.fromkeys(("run", "charter", "parent", "state_before", "state_after"), NO_DIGEST)
         return Seal(
@@ -137,12 +138,11 @@ class Cell:
             if server.precedence is not None:
                 server.precedence.end()
         runs = [AllReduce(swarm, self._layout, seal, self._peers[:1], SECONDS) for swarm in self._swarms.values()]
-
-        def decode(index: int, data: bytes) -> None:
-            self._layout.average.fill(self._average[self._layout.ranges[index]], data)
-
-        await together(run.run(take=decode) for run in runs)
+        await together(run.run(take=None if 0 in self._uids else self._decode) for run in runs)
         return sum(run.repairs for run in runs)
+
+    def _decode(self, index: int, data: bytes) -> None:
+        self._layout.average.fill(self._average[self._layout.ranges[index]], data)
 
     def evidence(self) -> tuple[str, np.ndarray, list[np.ndarray], int]:
         samples = [raw[SAMPLE].numpy() for raw in self._raw.values()]

@@ -14,7 +14,7 @@ from template.node.node import Node, launch, surviving
 from template.node.packing import pack_update, shelve_update
 from template.node.run import validator_peers
 from template.node.work import Trainer
-from template.protocol import NO_DIGEST, Commitment, Kind, Manifest, Receipt, digest_of
+from template.protocol import NO_DIGEST, Commitment, Kind, Receipt, digest_of
 from template.report.journal import SCORES_FILE, append_lines
 from template.swarm.precedence import Precedence
 from template.tasks import together
@@ -105,7 +105,7 @@ class Miner:
         """Serve the update once the commit deadline is final, when no one can copy it into this round."""
         node, seconds = self.node, (round_.reveal - round_.commit) * self.node.chain.block_time
         await node.chain.wait_for(round_.commit)
-        node.server.precedence = Precedence(Manifest.decode(blobs[0]).parts, validator_peers(node), seconds)
+        node.server.precedence = Precedence(blobs[0], validator_peers(node), seconds)
         node.publish(await asyncio.to_thread(shelve_update, node.blobs, blobs, round_.number))
 
     async def fetch_receipt(self, round_: Round) -> Receipt | None:

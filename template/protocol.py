@@ -333,6 +333,7 @@ class Request(Message):
     hello: Binding | None = None
     charter: str | None = None  # the owner's offer to a validator, as it was signed
     blob: Digest | None = None
+    first_part: bool = False  # in place of `blob`, which is a manifest, the first part that it names
     receipt: tuple[Count, Uid] | None = None  # by round and UID
     dial_back: int | None = Field(None, ge=1, le=65535)  # a port, at the address from which the caller came
     wait: float = Field(0, ge=0, le=10)  # seconds that the server may wait for what it does not have yet

@@ -36,6 +36,7 @@ class Follower:
         self._checked = -1  # the last round whose winning seal, or lack of one, was followed as far as it could be
         self._missed: int | None = None  # the round of a winning seal that this node has not reached
         self._all_reduce: AllReduce | None = None
+        self.proposed: State | None = None  # the state that this node has sealed in this round
         self.free_learner: Callable[[], Awaitable[object]] | None = None  # awaited before another is built
 
     @classmethod
@@ -94,7 +95,8 @@ class Follower:
             if self._checked < number - 1:
                 with surviving("catch up"):
                     await self.follow(self.calendar.round(number - 1), live=False)
-            self._all_reduce, self.node.swarm.conduct.round, played = None, number, number
+            self._all_reduce = self.proposed = None
+            self.node.swarm.conduct.round = played = number
             yield self.calendar.round(number)
 
     async def follow(self, round_: Round, *, live: bool = True) -> None:
@@ -154,19 +156,29 @@ class Follower:
         self.run, self.sealer, self.seal, self.state = run, claim.peer, seal, state
         await self._keeper.adopted(run, seal, before, state)
 
+    def _step_to(self, seal: Seal) -> Step | State:
+        """The step that is to be taken, or its end if that is known."""
+        proposed, self.proposed = self.proposed, None
+        if not seal.roster:
+            return self.state.halted()
+        if proposed is not None and proposed.hash == seal.state_after:
+            return proposed
+        return Step(self.state, self.run.spec.outer, seal.round)
+
     async def _step(self, claim: Claim, seal: Seal, round_: Round) -> State:
         node, layout = self.node, self.run.layout
         check_shape(seal, len(layout))
         seconds = (round_.end - round_.seal) * node.chain.block_time
         self._all_reduce = AllReduce(node.swarm, layout, seal, [claim.peer, *validator_peers(node)], seconds)
         checking = self._validating and seal.signer != node.wallet.hotkey
-        step = Step(self.state, self.run.spec.outer, seal.round)
+        step = self._step_to(seal)
+        take = step.take if isinstance(step, Step) else None
         with node.phases.timing("all-reduce"):
-            await self._all_reduce.run(check_all=checking, publish=node.publish, take=step.take)
+            await self._all_reduce.run(check_all=checking, publish=node.publish, take=take)
         if self._all_reduce.wrong:
             write_event(node.folder, "wrong-average", round=seal.round, uid=claim.peer.uid, seal=seal.digest)
         with node.phases.timing("step"):
-            state = step.state() if seal.roster else self.state.halted()
+            state = step.state() if isinstance(step, Step) else step
             await asyncio.to_thread(as_sealed, self.state, state, seal)
             await asyncio.to_thread(store_state, node.blobs, state, round_shelf(seal.round))
         if self._validating:

@@ -64,8 +64,12 @@ class Reveal:
                 raise Refusal(Verdict.SKIPPED, "the round's places were full, so its standing stays as it is")
             async with asyncio.timeout(self._seconds):
                 peer, digest = await self._bound_peer(miner, commitment.peer_id), commitment.digest
-                manifest = await self._manifest(miner, peer, digest)
-                outcome: Submission | Refusal = await self._submission(peer, manifest)
+                first = asyncio.create_task(self._first_part(peer, digest))
+                try:
+                    manifest = await self._manifest(miner, peer, digest)
+                    outcome: Submission | Refusal = await self._submission(peer, manifest, first)
+                finally:
+                    first.cancel()
         except Refusal as refusal:
             outcome = refusal
         except BadMessage as error:
@@ -99,11 +103,18 @@ class Reveal:
         shelf, seconds = round_shelf(self._round.number), self._seconds
         await self._swarm.fetch(digest, size, [peer], seconds, shelf, patience=seconds / 2, wait=True)
 
+    async def _first_part(self, peer: Peer, manifest: str) -> None:
+        """It keeps the link busy while the manifest is read and the other parts are asked for."""
+        size = self._run.layout.update.size(self._run.layout.counts[0])
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._seconds / 8):
+                await self._swarm.fetch_first_part(peer, manifest, size, round_shelf(self._round.number))
+
     async def _manifest(self, miner: Neuron, peer: Peer, digest: str) -> Manifest:
         await self._fetch(peer, digest, manifest_size(self._run.layout))
         return Manifest.decode(self._swarm.blobs.get(digest)).verified(verify, miner.hotkey)
 
-    async def _submission(self, peer: Peer, manifest: Manifest) -> Submission:
+    async def _submission(self, peer: Peer, manifest: Manifest, first: asyncio.Task[None]) -> Submission:
         run, number, layout = self._run, self._round.number, self._run.layout
         check_manifest(
             manifest,
@@ -115,7 +126,7 @@ class Reveal:
             parts=len(layout),
         )
         sizes, began = [layout.update.size(values) for values in layout.counts], time.monotonic()
-        norms = await together(self._part(peer, *part) for part in zip(count(), manifest.parts, sizes))
+        norms = await together(self._part(peer, first, *part) for part in zip(count(), manifest.parts, sizes))
         self._swarm.conduct.delivered(peer, sum(sizes), time.monotonic() - began)
         stream = run.dataset.stream(run.spec, self._rows_hash, manifest.signer, number)
         norm = math.hypot(*norms)
@@ -123,8 +134,10 @@ class Reveal:
             Submission.of(manifest, stream, self._swarm.blobs.get), norm=norm if math.isfinite(norm) else None
         )
 
-    async def _part(self, peer: Peer, index: int, digest: str, size: int) -> float:
+    async def _part(self, peer: Peer, first: asyncio.Task[None], index: int, digest: str, size: int) -> float:
         """Returns its norm, or NaN if it is malformed. The screen refuses it then, from bytes that an audit has too."""
+        if not index:
+            await first
         await self._fetch(peer, digest, size)
         layout = self._run.layout.at(self._round.number)
         with suppress(BadMessage):

@@ -95,7 +95,7 @@ async def seal_round(
     shelf, able = step_shelf(round_.number), [peer for peer in peers if peer.address and not conduct.benched(peer)]
     parts = await asyncio.to_thread(across, lambda part: node.blobs.put(part, shelf), judgement.averaged)
     reducers = share_parts(able, len(parts), conduct.bandwidths(able), follower.seal.reducers)
-    steps = follower.seal.steps + bool(roster)
+    steps, follower.proposed = follower.seal.steps + bool(roster), judgement.state
     await _seal(
         follower, round_, run, judgement.state, steps=steps, roster=roster, parts=parts, reducers=reducers, tally=tally
     )

@@ -48,7 +48,7 @@ class AllReduce:
         *,
         check_all: bool = False,
         publish: Callable[[Iterable[str]], None] = lambda _: None,
-        take: Callable[[int, bytes], object] = lambda *_: None,
+        take: Callable[[int, bytes], object] | None = None,
     ) -> None:
         """Leave every averaged part of the seal among this node's blobs. Raises Setback.
 
@@ -65,8 +65,9 @@ class AllReduce:
 
         async def gather(index: int) -> None:
             await self._gather(index)
-            async with taking:
-                await asyncio.to_thread(lambda: take(index, self._swarm.blobs.get(seal.parts[index])))
+            if take is not None:
+                async with taking:
+                    await asyncio.to_thread(lambda: take(index, self._swarm.blobs.get(seal.parts[index])))
 
         # Calling every reducer lets them fetch from a member behind NAT. Others need only swap bindings, once.
         hidden = any(m.peer.peer_id == self._swarm.peer_id and not m.peer.address for m in seal.roster)

@@ -103,6 +103,14 @@ class Swarm:
             await asyncio.to_thread(self.blobs.put, data, shelf, digest)
             return source
 
+    async def fetch_first_part(self, peer: Peer, manifest: str, size: int, shelf: str) -> None:
+        """Ask for it before its digest is known. It is kept under its own, so a wrong one is never taken for it."""
+        request = Request(blob=manifest, first_part=True, wait=10)
+        with suppress(Unreachable, BadMessage):
+            status, data = await self.link.ask(peer, request, size)
+            if status is Status.OK:
+                await asyncio.to_thread(self.blobs.put, data, shelf)
+
     async def test(self, peer: Peer, digest: str, size: int, seconds: float) -> None:
         """See whether a peer serves a blob that it should. One that does not is benched."""
         with suppress(Unavailable):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from template.protocol import Peer
+from template.protocol import Manifest, Peer, digest_of
 
 
 class Precedence:
@@ -14,8 +14,9 @@ class Precedence:
     So validators have the update by then, or else as soon as they would with no one else asking.
     """
 
-    def __init__(self, parts: Iterable[str], validators: Iterable[Peer], seconds: float) -> None:
-        self._parts, self._began, self._seconds = set(parts), time.monotonic(), seconds
+    def __init__(self, manifest: bytes, validators: Iterable[Peer], seconds: float) -> None:
+        parts, self._began, self._seconds = Manifest.decode(manifest).parts, time.monotonic(), seconds
+        self._parts, self.first_parts = set(parts), dict(zip([digest_of(manifest)], parts, strict=False))
         self._taken: dict[int | None, set[str]] = {peer.uid: set() for peer in validators}
         self._lent = 0  # parts sent to others
         self._changed = asyncio.Event()

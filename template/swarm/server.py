@@ -42,7 +42,7 @@ class Server:
             return await self._receipt(key, request.wait)
         if request.blob is None:
             raise BadMessage("the request asks for nothing that this node offers")
-        return await self._blob(peer_id, request.blob, request.wait)
+        return await self._blob(peer_id, request.blob, request.wait, request.first_part)
 
     async def _receipt(self, key: tuple[int, int], wait: float) -> tuple[Status, bytes]:
         with suppress(TimeoutError):
@@ -51,12 +51,16 @@ class Server:
                     await asyncio.sleep(0.02)
         return (Status.OK, self.receipts[key]) if key in self.receipts else (Status.MISSING, b"")
 
-    async def _blob(self, peer_id: str, digest: str, wait: float) -> tuple[Status, bytes]:
-        if (uid := self._peers.uid(peer_id)) is None and not self._blobs.is_public(digest):
+    async def _blob(self, peer_id: str, digest: str, wait: float, first_part: bool) -> tuple[Status, bytes]:
+        if (uid := self._peers.uid(peer_id)) is None and (first_part or not self._blobs.is_public(digest)):
             return Status.STRANGER, b""
         try:
             async with asyncio.timeout(wait):
                 await self._blobs.wait_for(digest)
+                if first_part:
+                    if self.precedence is None or digest not in self.precedence.first_parts:
+                        raise BadMessage("that blob is not the manifest of this node's update")
+                    digest = self.precedence.first_parts[digest]
                 if self.precedence is not None:
                     await self.precedence.turn(uid, digest)
         except TimeoutError:

@@ -4,8 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from template.protocol import Request, Status
+from template.protocol import Manifest, Request, Status
 from template.swarm.precedence import Precedence
+from tests.kit import DIGEST, PEER_ID
+
+FIELDS = {"signer": "5" * 48, "run": DIGEST, "round": 1, "peer_id": PEER_ID, "base": DIGEST, "rows": 1}
 
 
 @pytest.fixture
@@ -14,7 +17,8 @@ async def revealing(start_host, monkeypatch):
     monkeypatch.setattr("template.swarm.precedence.time", SimpleNamespace(monotonic=lambda: clock.now))
     clock, miner, askers = SimpleNamespace(now=0), await start_host(0), {n: await start_host(n) for n in (1, 2, 3)}
     parts = [miner.swarm.blobs.put(bytes([number]), "round-00000001") for number in range(11)]
-    miner.server.precedence = Precedence(parts[:10], [askers[1].peer, askers[2].peer], 100)
+    manifest = Manifest(**FIELDS, parts=parts[:10]).encode()
+    miner.server.precedence = Precedence(manifest, [askers[1].peer, askers[2].peer], 100)
 
     async def sent(uid, indices):
         assert await askers[uid].swarm.greet(miner.peer)
@@ -44,3 +48,21 @@ async def test_a_validator_that_never_asks_holds_no_one_up_past_the_reveal(revea
     else:
         precedence.end()
     assert await sent(3, range(10)) == 10
+
+
+async def test_the_first_part_can_be_had_by_its_manifest_once_that_is_revealed(start_host):
+    miner, validator, shelf = await start_host(0), await start_host(1), "round-00000001"
+    first, other = (miner.swarm.blobs.put(part, shelf) for part in (b"first", b"other"))
+    manifest = Manifest(**FIELDS, parts=[first, other])
+    miner.server.precedence = Precedence(manifest.encode(), [validator.peer], 100)
+
+    async def status(digest):
+        return (await validator.swarm.link.ask(miner.peer, Request(blob=digest, first_part=True), 5))[0]
+
+    assert await status(manifest.digest) is Status.STRANGER and await validator.swarm.greet(miner.peer)
+    assert (await status(manifest.digest), await status(other)) == (Status.MISSING, Status.MALFORMED)
+    miner.swarm.blobs.put(manifest.encode(), shelf)
+    await validator.swarm.fetch_first_part(miner.peer, manifest.digest, 4, shelf)
+    assert first not in validator.swarm.blobs  # it is larger than a part may be
+    await validator.swarm.fetch_first_part(miner.peer, manifest.digest, 5, shelf)
+    assert validator.swarm.blobs.get(first) == b"first"
