@@ -37,7 +37,7 @@ from template.swarm.allreduce import AllReduce
 from template.swarm.client import Swarm
 from template.swarm.daemon import parse_peers
 from template.swarm.identity import Identity
-from template.swarm.link import Link
+from template.swarm.link import IDLE_SECONDS, Link
 from template.swarm.peers import PeerMap
 from template.swarm.precedence import Precedence
 from template.swarm.prefetch import Prefetch
@@ -193,6 +193,8 @@ class Exchange:
         Without `ahead` it is as a run's first round, in which no reducer knows its parts before the seal.
         """
         await self._all("prepare", spec, self.last if ahead else None)
+        if self._links:  # no stream outlives the wait between real rounds
+            await asyncio.sleep(IDLE_SECONDS)
         await self._all("take_traffic")
         daemons = [daemon for worker in self.workers[1:] for daemon in sorted(worker.daemons, key=lambda d: d.pid)]
         written, cpu, carried = list(map(written_bytes, daemons)), cpu_seconds(self.workers), [self._carried()]
