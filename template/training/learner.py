@@ -18,6 +18,7 @@ from template.protocol import DataIndex
 from template.settings import Compute
 from template.spec import Spec
 from template.training.batches import collate
+from template.training.documents import documents_of
 from template.training.fusing import fuse_layers, has_plain_head
 from template.training.loss import SummedLoss, token_losses
 from template.training.meter import Meter
@@ -181,9 +182,11 @@ class Learner:
 
         head.forward = trained_only
         try:
-            out: Tensor = self._forward(input_ids=batch.tokens, position_ids=batch.positions, use_cache=False).logits
+            with documents_of(batch):
+                result = self._forward(input_ids=batch.tokens, position_ids=batch.positions, use_cache=False)
         finally:
             head.forward = project
+        out: Tensor = result.logits
         return out.flatten() if self._plain_head else cross_entropy(out[0].float(), batch.labels, reduction="none")
 
     def _micro_batches(self, rows: Sequence[Row]) -> Iterator[Sequence[Row]]:

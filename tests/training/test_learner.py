@@ -31,6 +31,16 @@ def test_packed_documents_do_not_see_each_other(learner, dataset):
     assert learner.losses([packed]).sums[0] == pytest.approx(learner.losses(parts).sums.sum(), rel=1e-5)
 
 
+@pytest.mark.parametrize("documents", [1, 2])
+def test_a_step_reads_no_value_back_from_the_device(learner, documents):
+    one = document(b"x = 1")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        learner.step([Row(np.tile(one.tokens, documents), np.tile(one.flags, documents))], 0)
+    reads = [event for event in profile.events() if event.name in ("aten::item", "aten::nonzero", "aten::equal")]
+    callers = {event.cpu_parent and event.cpu_parent.name for event in reads}
+    assert callers == {"aten::_fused_adamw_"}  # whose CPU kernel alone reads its step count
+
+
 def test_micro_batches_of_unequal_rows_give_the_same_gradient(spec, dataset):
     rows = [document(b"print('hello')"[: 2 + 2 * n]) for n in range(7)]
     gradients = []
