@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from template import consensus
 from template.averaging.state import State, Step
 from template.consensus import Calendar, Claim, Round
 from template.errors import Setback
-from template.metagraph import Metagraph
+from template.node.interval import before_the_seal
 from template.node.keeper import Keeper
 from template.node.node import Node, surviving
 from template.node.run import Run, validator_peers
@@ -22,8 +22,6 @@ from template.protocol import Peer, Seal
 from template.report.journal import write_event
 from template.storage.blobs import round_shelf
 from template.swarm.allreduce import AllReduce
-from template.swarm.prefetch import Prefetch
-from template.swarm.shares import parts_of
 
 ORPHAN_ROUNDS = 3  # after which a seal that no one can supply is given up
 log = logging.getLogger(__name__)
@@ -101,7 +99,8 @@ class Follower:
 
     async def follow(self, round_: Round, *, live: bool = True) -> None:
         """Wait for the round's seal, all-reduce, and step. With no seal, nothing changes. Raises Setback."""
-        metagraph, share = await self._await_seal(round_, live), self.run.spec.scoring.min_stake_share
+        async with before_the_seal(self.node, self.run, self.seal, round_) if live else nullcontext():
+            metagraph, share = await self.node.look(round_.seal), self.run.spec.scoring.min_stake_share
         claim = consensus.winner(metagraph, self.calendar, share)
         leader = consensus.leader(metagraph, self.calendar, share)
         if leader is not None and leader != claim:
@@ -121,22 +120,6 @@ class Follower:
             await self._adopt(claim, seal, round_ if live and seal.round == round_.number else None)
             self._checked = round_.number
         self._missed = None
-
-    async def _await_seal(self, round_: Round, live: bool) -> Metagraph:
-        """Meanwhile, a reducer fetches what it will most likely have to average."""
-        node, fetching = self.node, None
-        try:
-            if live and parts_of(self.seal.reducers, node.swarm.peer_id):
-                with surviving("fetch ahead"):
-                    neurons, seconds = (await node.look(round_.commit)).neurons, node.chain.block_time
-                    ahead = Prefetch(node.swarm, self.run.layout, self.seal, round_.number)
-                    fetching = asyncio.create_task(ahead.run(neurons, (round_.end - round_.commit) * seconds))
-            return await node.look(round_.seal)
-        finally:
-            if fetching is not None:
-                fetching.cancel()
-            if node.server.precedence is not None:
-                node.server.precedence.end()
 
     async def _adopt(self, claim: Claim, seal: Seal, live: Round | None) -> None:
         node, before, run, state = self.node, self.seal, self.run, None

@@ -18,7 +18,7 @@ from template.node.run import Run
 from template.protocol import Commitment, Kind, Manifest, Peer, Verdict
 from template.storage.blobs import round_shelf
 from template.swarm.allreduce import manifest_size
-from template.swarm.client import Swarm
+from template.swarm.client import STREAMS, Swarm
 from template.tasks import together
 
 
@@ -105,6 +105,8 @@ class Reveal:
 
     async def _first_part(self, peer: Peer, manifest: str) -> None:
         """It keeps the link busy while the manifest is read and the other parts are asked for."""
+        if len(self._run.layout) <= STREAMS:  # it would be too much of the update to lose, if it came late
+            return
         size = self._run.layout.update.size(self._run.layout.counts[0])
         with suppress(TimeoutError):
             async with asyncio.timeout(self._seconds / 8):

@@ -17,9 +17,14 @@ class Precedence:
     def __init__(self, manifest: bytes, validators: Iterable[Peer], seconds: float) -> None:
         parts, self._began, self._seconds = Manifest.decode(manifest).parts, time.monotonic(), seconds
         self._parts, self.first_parts = set(parts), dict(zip([digest_of(manifest)], parts, strict=False))
-        self._taken: dict[int | None, set[str]] = {peer.uid: set() for peer in validators}
+        self._taken: dict[int | None, set[str]] = {}  # by each validator
         self._lent = 0  # parts sent to others
         self._changed = asyncio.Event()
+        self.expect(validators)
+
+    def expect(self, validators: Iterable[Peer]) -> None:
+        self._taken = {peer.uid: set() for peer in validators} | self._taken
+        self._changed.set()
 
     def end(self) -> None:
         self._seconds = 0
@@ -35,13 +40,13 @@ class Precedence:
         """Return when that peer may be sent that blob."""
         if digest not in self._parts:
             return
-        if uid in self._taken:
-            self._taken[uid].add(digest)
-            self._changed.set()
-            return
-        while not self._may_lend(spent := time.monotonic() - self._began):
+        while uid not in self._taken and not self._may_lend(spent := time.monotonic() - self._began):
             self._changed.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._seconds - spent):
                     await self._changed.wait()
-        self._lent += 1
+        if uid in self._taken:
+            self._taken[uid].add(digest)
+            self._changed.set()
+        else:
+            self._lent += 1

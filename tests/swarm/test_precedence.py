@@ -1,10 +1,11 @@
 """Who is sent a miner's update first."""
 
+import asyncio
 from types import SimpleNamespace
 
 import pytest
 
-from template.protocol import Manifest, Request, Status
+from template.protocol import Manifest, Peer, Request, Status, digest_of
 from template.swarm.precedence import Precedence
 from tests.kit import DIGEST, PEER_ID
 
@@ -36,6 +37,14 @@ async def test_others_get_only_what_the_slowest_validator_can_spare(revealing):
     clock.now = 20  # four parts are due
     assert await sent(2, range(7)) == 7 and await sent(3, range(10)) == 3
     assert await sent(2, range(7, 10)) == 3 and await sent(3, range(10)) == 10
+
+
+async def test_a_validator_that_is_learnt_of_late_is_served_at_once(revealing):
+    precedence, _, sent = revealing
+    waiting = asyncio.create_task(precedence.turn(3, digest_of(bytes([0]))))
+    assert await sent(3, range(10)) == 0 and not waiting.done()
+    precedence.expect([Peer(uid=3, peer_id=PEER_ID)])
+    assert await sent(3, range(10)) == 10 and waiting.done()
 
 
 @pytest.mark.parametrize("by_clock", [True, False])
