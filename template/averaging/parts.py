@@ -26,6 +26,8 @@ def workers() -> int:
 
 def across(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """The results of `work` on each item, in order."""
+    if workers() == 1:
+        return list(map(work, items))
     with ThreadPoolExecutor(workers()) as pool:
         return list(pool.map(work, items))
 
