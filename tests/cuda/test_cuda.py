@@ -1,0 +1,122 @@
+"""What only a GPU can show. Without one, all of these are skipped."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from template.averaging.codecs import Dense, to_bytes
+from template.averaging.quant import Quant
+from template.averaging.sparse import Slice, TopK
+from template.errors import BadMessage
+from template.settings import Compute
+from template.training.job import Job, train
+from template.training.ranks import Leader
+from tests.kit import make_learner
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+CUDA = ("--neuron.device", "cuda")
+CODECS = [*map(Quant, (2, 4, 8)), Dense(torch.float16), Dense(torch.float32), TopK(1, 16), TopK(2, 512), Slice(2, 1024)]
+
+
+def awkward_values(count):
+    """Sizes from subnormal to large, with zeros of both signs and ties."""
+    generator = torch.Generator().manual_seed(count)
+    powers = torch.randint(-140, 10, (count // 64 + 1,), generator=generator).repeat_interleave(64)[:count]
+    values = torch.ldexp(torch.randn(count, generator=generator).double(), powers).float()
+    values[100:300], values[300:500], values[500:1200] = 0.0, -0.0, 0.5
+    return values
+
+
+@pytest.mark.parametrize("count", [1, 63, 4096, 100_003, 1 << 20])
+@pytest.mark.parametrize("codec", CODECS, ids=str)
+def test_a_codec_gives_the_bytes_of_the_cpu(codec, count):
+    values = awkward_values(count)
+    assert codec.encode(values.cuda(), "seed") == (data := codec.encode(values, "seed"))
+    assert to_bytes(codec.add(values.cuda(), data, 0.37, "seed")) == to_bytes(codec.add(values, data, 0.37, "seed"))
+
+
+@pytest.mark.parametrize(("value", "name"), [(torch.nan, "NaN"), (torch.inf, "infinity")])
+@pytest.mark.parametrize("codec", CODECS, ids=str)
+def test_a_bad_part_is_refused_by_name(codec, value, name):
+    values = torch.tensor([1.0] + [value] * 63).cuda()
+    with pytest.raises(BadMessage, match=name):
+        codec.add(torch.zeros_like(values), codec.encode(values))
+
+
+def update_of(learner, dataset):
+    return train(Job(learner, dataset, learner.weights(), 1, 0, "", "", 8)).delta
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "flags", "tolerance"),
+    [
+        ("adamw", "", 1e-3),
+        ("adamw", "--neuron.gradient_checkpointing", 1e-3),
+        ("adamw", "--neuron.compile", 1e-3),
+        ("adamw", "--neuron.precision bf16", 0.1),
+        ("adamw", "--neuron.precision fp16", 0.05),
+        ("muon", "", 0.1),  # whose matrices are bf16 here
+    ],
+)
+def test_an_update_differs_from_the_cpus_by_rounding_alone(spec, dataset, optimizer, flags, tolerance):
+    spec = spec.changed(inner={"steps": 3, "optimizer": optimizer})
+    plain, update = (update_of(make_learner(spec, dataset, *each), dataset) for each in ((), (*CUDA, *flags.split())))
+    assert (update - plain).norm() < tolerance * plain.norm()
+
+
+def test_losses_are_those_of_the_cpu(spec, dataset, learner):
+    update_of(learner, dataset)
+    (other := make_learner(spec, dataset, *CUDA)).load(learner.weights())
+    rows = dataset.rows(dataset.draw(24))
+    assert other.losses(rows).each == pytest.approx(learner.losses(rows).each, abs=1e-4)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_step_never_makes_the_host_wait(spec, dataset, precision, packed):
+    learner, rows = make_learner(spec, dataset, *CUDA, "--neuron.precision", precision), dataset.rows(dataset.draw(8))
+    for row in (rows := [type(row)(row.tokens, row.flags.copy()) for row in rows]):
+        row.flags[1:] = row.flags[1]
+        row.flags[len(row) // 2] = row.flags[0 if packed else 1]
+    first = learner.step(rows, 0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        second = learner.step(rows, 1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert second < first
+
+
+def test_optimisers_resume_from_their_memory(spec, dataset):
+    (first, second), rows = (make_learner(spec, dataset, *CUDA) for _ in range(2)), dataset.rows(dataset.draw(8))
+    first.step(rows, 0)
+    second.load(first.weights())
+    second.recall(first.memory())
+    for learner in first, second:
+        learner.step(rows, 1)
+    torch.testing.assert_close(first.weights(), second.weights(), atol=1e-3, rtol=0)
+
+
+def test_running_out_of_memory_halves_the_micro_batch(spec, dataset):
+    def allocate(_, inputs):
+        torch.empty(1 << 42 if len(inputs[0]) > 2 else 0, dtype=torch.uint8, device="cuda")
+
+    learner = make_learner(spec, dataset, *CUDA)
+    learner.model.get_input_embeddings().register_forward_pre_hook(allocate)
+    assert learner.step(dataset.rows(dataset.draw(8)), 0).isfinite() and learner.micro_batch == 2
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_one_rank_over_nccl_trains_as_a_plain_learner_does(spec, dataset, parallel, tmp_path, monkeypatch):
+    spec = spec.changed(inner={"steps": 3})
+    plain = update_of(make_learner(spec, dataset, *CUDA), dataset)
+    for name, value in {"LOCAL_RANK": "0", "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}.items():
+        monkeypatch.setenv(name, value)
+    dist.init_process_group("cpu:gloo,cuda:nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        leader = Leader(spec, dataset.index, Compute.parse([*CUDA, "--neuron.parallel", parallel]))
+        assert (update_of(leader, dataset) - plain).norm() < 0.05 * plain.norm()
+        assert leader.losses(dataset.rows(dataset.draw(8))).mean < 5.5
+    finally:
+        dist.destroy_process_group()
