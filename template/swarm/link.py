@@ -206,16 +206,10 @@ class Link:
                 close()
 
     async def _read(self, reader: asyncio.StreamReader, size: int) -> bytes:
-        """In pieces, which stay in the cache. `readexactly` would grow one buffer, and then copy it twice."""
         reader._limit = max(size, 1 << 16)  # type: ignore[attr-defined]  # or it pauses the socket every 128 KiB
-        pieces, left = [], size
-        while left:
-            if not (piece := await reader.read(left)):
-                raise EOFError
-            pieces.append(piece)
-            left -= len(piece)
+        data = await reader.readexactly(size)
         self.bytes_received += size
-        return b"".join(pieces)
+        return data
 
     async def _send(self, writer: asyncio.StreamWriter, header: bytes, body: bytes) -> None:
         writer.writelines([header, body])
