@@ -1,4 +1,4 @@
-"""A miner's uplink during the reveal: its pay depends on the validators, so no one else may make it late for them."""
+"""A miner's uplink during the reveal: its pay depends on the validators, so they go first."""
 
 import asyncio
 import time
@@ -11,7 +11,8 @@ from template.protocol import Manifest, Peer, digest_of
 class Precedence:
     """Others get only as many parts as every validator is ahead of a pace that would end halfway through the reveal.
 
-    So validators have the update by then, or else as soon as they would with no one else asking.
+    A part counts once it is asked for, so the lead is overstated by those in flight, and an update of no more parts
+    than a peer has streams is not protected.
     """
 
     def __init__(self, manifest: bytes, validators: Iterable[Peer], seconds: float) -> None:
