@@ -64,7 +64,7 @@ class Cell:
         self._swarms: dict[int, Swarm] = {}
         self._servers: dict[int, Server] = {}
         self._last: Seal | None = None
-        self._fetching: list[asyncio.Task[None]] = []
+        self._fetching: list[Prefetch] = []
 
     async def open(self, routes: Mapping[int, str]) -> None:
         """Start the peers, or start them afresh. `routes` has each UID's --neuron.initial_peers."""
@@ -81,7 +81,7 @@ class Cell:
 
     async def prepare(self, spec: Spec, last: Seal | None) -> None:
         """Forget all of the `last` round but its seal. Connections are open, as from a run's second round on."""
-        self._spec, self._layout, self._last = spec, Layout(spec.codec, len(self._average)), last
+        self._spec, self._layout, self._last, self._fetching = spec, Layout(spec.codec, len(self._average)), last, []
         for swarm in self._swarms.values():
             swarm.blobs.drop_before(round_shelf(1))
             swarm.blobs.drop_before(step_shelf(1))
@@ -106,7 +106,7 @@ class Cell:
     async def fetch_ahead(self, miners: list[Neuron]) -> None:
         if self._last is not None:
             ahead = (Prefetch(swarm, self._layout, self._last, 0) for swarm in self._swarms.values())
-            self._fetching = [asyncio.create_task(each.run(miners, SECONDS)) for each in ahead]
+            self._fetching = [each.start(miners, SECONDS) for each in ahead]
 
     async def seal(self, miners: list[Neuron]) -> Seal:
         """All that a validator does to the updates but test their loss."""
@@ -133,10 +133,9 @@ class Cell:
     async def reduce(self, seal: Seal) -> int:
         """Returns the repairs. The nodes of one process decode into one buffer."""
         for fetching in self._fetching:
-            fetching.cancel()
+            fetching.stop(SECONDS)
         for server in self._servers.values():
-            if server.precedence is not None:
-                server.precedence.end()
+            server.end_precedence()
         runs = [AllReduce(swarm, self._layout, seal, self._peers[:1], SECONDS) for swarm in self._swarms.values()]
         await together(run.run(take=None if 0 in self._uids else self._decode) for run in runs)
         return sum(run.repairs for run in runs)

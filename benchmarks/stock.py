@@ -1,7 +1,6 @@
 """The peer for the all-reduce: hivemind's own `DecentralizedAverager` at fp16, one process tree for each miner."""
 
 import asyncio
-import multiprocessing
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -20,7 +19,6 @@ PATIENCE = 30  # seconds, after a kill
 
 class Averager:
     def __init__(self, uid: int, size: int) -> None:
-        multiprocessing.set_start_method("fork", force=True)  # which hivemind takes for granted
         self._raw = raw_update(uid, size)
 
     def join(self, known: list[str], miners: int) -> list[str]:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 import psutil
@@ -35,7 +36,9 @@ def _call(method: str, args: tuple[Any, ...]) -> Any:
 
 class Worker:
     def __init__(self, kind: Callable[..., object], *args: Any) -> None:
-        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        # hivemind takes forking for granted, and its locks would otherwise outlive a killed worker.
+        forking = partial(multiprocessing.set_start_method, "fork", force=True)
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), forking)
         self._made = self._pool.submit(_make, kind, args)
         self._process = psutil.Process(next(iter(self._pool._processes)))
 

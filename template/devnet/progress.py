@@ -19,7 +19,9 @@ from template.report.logs import as_text
 RETURN_SECONDS = 120  # for a validator to be started again, when none is up
 
 
-def _last_words(member: Member) -> str:
+def _last_words(member: Member, code: int | None) -> str:
+    if code is not None and code < 0:  # its log says nothing of the cause
+        return f"signal {-code} ended it"
     lines = (member.dir / OUTPUT_FILE).read_text(errors="replace").splitlines()
     return f"{as_text(lines[-1]) if lines else 'no output'} (see {member.dir / OUTPUT_FILE})"
 
@@ -60,13 +62,13 @@ async def watch(members: Sequence[Member], crew: Crew, local: LocalChain, rounds
                 if (code := codes[member.name]) and member not in dead:
                     dead.append(member)
                     local.quorum -= 1
-                    cause = _last_words(member) if code > 0 else f"signal {-code} ended it"
-                    console.print(f"{member.name} (UID {member.uid}) died: {cause}")
+                    console.print(f"{member.name} (UID {member.uid}) died: {_last_words(member, code)}")
             local.hurries = shown >= rounds[-1] or any(member in up for member in validators)
             if local.hurries:
                 validated_at = time.monotonic()
             elif all((codes[m.name] or 0) > 0 for m in validators) or time.monotonic() > validated_at + RETURN_SECONDS:
-                raise Setback(f"No validator is left. The last words of the first: {_last_words(validators[0])}")
+                first = validators[0]
+                raise Setback(f"No validator is left. {first.name}: {_last_words(first, codes[first.name])}")
             if not up and local.hurries:
                 return
             await asyncio.sleep(0.25)

@@ -1,6 +1,5 @@
 """What a miner's links do from the commit deadline to the seal."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 
@@ -17,13 +16,13 @@ async def before_the_seal(node: Node, run: Run, last: Seal, round_: Round) -> As
     """Until the block ends, validators get this node's update first, and it fetches what it expects to average."""
     with ExitStack() as ending:
         if (precedence := node.server.precedence) is not None:
-            ending.callback(precedence.end)
+            ending.callback(node.server.end_precedence)
         if precedence is not None or parts_of(last.reducers, node.swarm.peer_id):
             with surviving("read the round's commitments"):
                 neurons = (await node.look(round_.commit)).neurons
                 if precedence is not None:
                     precedence.expect(validator_peers(node))  # one may have started since the last look
-                prefetch = Prefetch(node.swarm, run.layout, last, round_.number)
-                seconds = (round_.end - round_.commit) * node.chain.block_time
-                ending.callback(asyncio.create_task(prefetch.run(neurons, seconds)).cancel)
+                prefetch, block_time = Prefetch(node.swarm, run.layout, last, round_.number), node.chain.block_time
+                prefetch.start(neurons, (round_.end - round_.commit) * block_time)
+                ending.callback(prefetch.stop, (round_.end - round_.seal) * block_time)
         yield

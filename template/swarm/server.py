@@ -30,6 +30,11 @@ class Server:
         self.receipts: dict[tuple[int, int], bytes] = {}  # by round and UID
         self.served: Counter[tuple[int | None, str]] = Counter()  # in this round, by UID and digest
 
+    def end_precedence(self) -> None:
+        if self.precedence is not None:
+            self.precedence.end()
+        self.precedence = None
+
     async def answer(self, peer_id: str, request: Request) -> tuple[Status, bytes]:
         """Raises BadMessage."""
         if request.hello is not None:

@@ -1,8 +1,10 @@
 """Miners that come late, die, lie, cannot be called or lose their UID."""
 
 from dataclasses import replace
+from unittest.mock import AsyncMock
 
 from neurons.validator import Validator
+from template.averaging.state import Step
 from template.devnet.cheats import BadReducer
 from template.devnet.faults import Point
 from template.devnet.processes import reserved_port
@@ -22,7 +24,7 @@ async def test_a_miner_that_joins_during_an_all_reduce_is_merged_soon_and_distur
     assert not any(event["repairs"] for uid in (1, 3, 4) for event in net.rounds(uid).values())
 
 
-async def test_reducers_hold_their_inputs_before_the_seal(net, quick_spec, dataset):
+async def test_nothing_waits_for_the_seal_that_can_be_done_before_it(net, quick_spec, dataset, monkeypatch):
     def holds_them():
         parts = [digest for _, digest in net.neurons[4].node.server.served]  # the manifest, and each part once
         return len(parts) > len(set(parts)) and len(parts) - len(set(parts)) == 1 + len(net.rounds(3)[1]["reduced"])
@@ -34,11 +36,22 @@ async def test_reducers_hold_their_inputs_before_the_seal(net, quick_spec, datas
                 await until(holds_them, 60)
                 held.append(await self.node.chain.block() < round_.seal)
 
-    held = []
+    class CountedStep(Step):
+        def __init__(self, before, outer, round_number):
+            super().__init__(before, outer, round_number)
+            stepped.append(round_number)
+
+    held, stepped = [], []
+    monkeypatch.setattr("template.node.follower.Step", CountedStep)
     await net.begin(quick_spec, dataset, [1, 3, 4], rounds=2, kinds={1: Waiting})
+    swarm = net.neurons[1].node.swarm
+    swarm.fetch_first_part = AsyncMock(wraps=swarm.fetch_first_part)
     await net.finish()
     net.assert_one_hash()
     assert held == [True] and net.rounds(3)[2]["reduced"] == net.rounds(3)[1]["reduced"] != []
+    assert stepped == [1, 1, 2, 2]  # the miners': the validator keeps the state that it sealed
+    assert {call.args[0].uid for call in swarm.fetch_first_part.call_args_list} == {3, 4}
+    assert net.neurons[3].node.server.precedence is None
 
 
 async def test_miners_die_before_their_commit_after_it_and_while_reducing(net, quick_spec, dataset):

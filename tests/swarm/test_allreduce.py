@@ -14,7 +14,7 @@ from template.swarm.allreduce import AllReduce
 from template.swarm.link import PROTOCOL
 from template.swarm.prefetch import Prefetch
 from template.swarm.shares import share_parts
-from tests.kit import DIGEST, PEER_ID
+from tests.kit import DIGEST, PEER_ID, until
 
 DENSE = {"name": "dense", "bits": 32}
 LAYOUT = Layout(Codecs(update=DENSE, average=DENSE, part_size=1024), 9000)
@@ -96,7 +96,7 @@ def committed(seal, number=1):
 
 async def test_after_fetching_ahead_only_averages_are_left_to_send(sealed):
     validator, miners, seal = sealed
-    await asyncio.gather(*(Prefetch(miner.swarm, LAYOUT, seal, 1).run(committed(seal), 60) for miner in miners))
+    await asyncio.gather(*(Prefetch(miner.swarm, LAYOUT, seal, 1).start(committed(seal), 60).task for miner in miners))
     for miner in miners:
         miner.server.served.clear()
     runs, _ = await all_reduce(validator, miners, seal)
@@ -104,17 +104,63 @@ async def test_after_fetching_ahead_only_averages_are_left_to_send(sealed):
     assert not any(run.repairs for run in runs)
 
 
+def hold_parts(member):
+    """The member leaves requests for parts unanswered until the event is set. Also returns what it was asked for."""
+    answer, released, asked = member.server.answer, asyncio.Event(), []
+
+    async def answer_late(peer_id, request):
+        status, body = await answer(peer_id, request)
+        if request.blob and body and not body.startswith(b'{"'):
+            asked.append(request.blob)
+            await released.wait()
+        return status, body
+
+    member.server.answer = answer_late
+    return released, asked
+
+
+async def test_at_the_seal_parts_on_their_way_arrive_and_no_more_are_asked_for(sealed, monkeypatch):
+    monkeypatch.setattr("template.swarm.prefetch.STREAMS", 2)  # of the reducer's three parts
+    _, (reducer, member, _), seal = sealed
+    released, asked = hold_parts(member)
+    prefetch = Prefetch(reducer.swarm, LAYOUT, seal, 1).start(committed(seal), 60)
+    await until(lambda: len(asked) == 2)
+    prefetch.stop(1000)
+    released.set()
+    await prefetch.task
+    assert [digest in reducer.swarm.blobs for digest in asked] == [True, True]
+
+
+async def test_a_member_that_stalls_across_the_seal_holds_no_reducer_up(sealed):
+    validator, miners, seal = sealed
+    _, asked = hold_parts(miners.pop())
+    prefetch = Prefetch(miners[0].swarm, LAYOUT, seal, 1).start(committed(seal), 600)
+    await until(lambda: len(asked) == 3)
+    prefetch.stop(4)
+    async with asyncio.timeout(120):
+        runs, _ = await all_reduce(validator, miners, seal, seconds=6)
+    assert runs[0].reduced == [0, 1, 2]
+
+
+async def test_a_member_whose_manifest_came_from_the_validator_is_not_waited_for_again(sealed):
+    validator, miners, seal = sealed
+    miners[2].tamper = lambda body: bytes(len(body)) if body.startswith(b'{"') else body
+    await all_reduce(validator, miners, seal)
+    served = {digest for uid, digest in miners[2].server.served if uid == 1}
+    assert served == {seal.roster[2].manifest, *seal.parts[6:]}
+
+
 async def test_nothing_is_fetched_ahead_from_outside_the_roster_or_the_round(sealed):
     _, (reducer, member, outsider), seal = sealed
     last = seal.model_copy(update={"roster": seal.roster[:2]})
-    await Prefetch(reducer.swarm, LAYOUT, last, 2).run([*committed(seal)[:2], *committed(seal, 2)[2:]], 60)
+    await Prefetch(reducer.swarm, LAYOUT, last, 2).start([*committed(seal)[:2], *committed(seal, 2)[2:]], 60).task
     assert not member.server.served and not outsider.server.served
 
 
 async def test_a_member_that_lies_ahead_of_the_seal_spoils_no_average(sealed):
     validator, miners, seal = sealed
     miners[2].tamper = lambda body: body if body.startswith(b'{"') else bytes(len(body))
-    await Prefetch(miners[0].swarm, LAYOUT, seal, 1).run(committed(seal), 60)
+    await Prefetch(miners[0].swarm, LAYOUT, seal, 1).start(committed(seal), 60).task
     runs, _ = await all_reduce(validator, miners, seal)
     assert runs[0].reduced == [0, 1, 2]
 

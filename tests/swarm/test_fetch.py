@@ -1,8 +1,10 @@
 import asyncio
 import os
+import resource
 import signal
 import time
 from ipaddress import ip_address
+from unittest.mock import AsyncMock
 
 import psutil
 import pytest
@@ -169,20 +171,31 @@ async def test_parts_that_are_alike_are_fetched_once(start_host):
     assert b.server.served == {(1, DIGEST): 1}
 
 
-async def test_a_newcomer_that_was_told_to_wait_still_introduces_itself_and_only_once(start_host):
-    server, client, greetings = await start_host(1), await start_host(2), []
+async def test_a_newcomer_that_was_told_to_wait_still_introduces_itself(start_host):
+    server, client = await start_host(1), await start_host(2)
     digests = [server.swarm.blobs.put(bytes([number]), "round-00000001") for number in range(STREAMS)]
     answer, waited = server.server.answer, set()
 
     async def busy_at_first(peer_id, request):
-        if request.hello:
-            greetings.append(peer_id)
-            await asyncio.sleep(1)
-        elif request.blob not in waited:
+        if request.blob and request.blob not in waited:
             waited.add(request.blob)
             return Status.BUSY, b""
         return await answer(peer_id, request)
 
     server.server.answer = busy_at_first
     await asyncio.gather(*(client.swarm.fetch(digest, 1, [server.peer], 60, "round-00000001") for digest in digests))
-    assert all(digest in client.swarm.blobs for digest in digests) and len(greetings) < STREAMS
+    assert all(digest in client.swarm.blobs for digest in digests)
+
+
+async def test_one_greeting_serves_all_who_need_it_at_once(start_host):
+    server, client = await start_host(1), await start_host(2)
+    server.server.answer = AsyncMock(wraps=server.server.answer)
+    assert all(await asyncio.gather(*(client.swarm._introduce(server.peer) for _ in range(STREAMS))))
+    assert server.server.answer.await_count == 1
+
+
+async def test_a_node_may_open_as_many_files_as_the_system_allows(start_host):
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most - 1, most))
+    await start_host(1)
+    assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == most
