@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from functools import partial
 from typing import Any, Self
 
 import psutil
@@ -21,8 +20,13 @@ def raw_update(uid: int, size: int) -> torch.Tensor:
     return torch.randn(size, generator=torch.Generator().manual_seed(uid)).mul_(1e-3)
 
 
-def _make(kind: Callable[..., object], args: tuple[Any, ...]) -> None:
+def _start() -> None:
+    """Before hivemind is imported: it takes forking for granted, and its locks would outlive a killed worker."""
+    multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
+
+
+def _make(kind: Callable[..., object], args: tuple[Any, ...]) -> None:
     _here["object"] = kind(*args)
 
 
@@ -36,9 +40,7 @@ def _call(method: str, args: tuple[Any, ...]) -> Any:
 
 class Worker:
     def __init__(self, kind: Callable[..., object], *args: Any) -> None:
-        # hivemind takes forking for granted, and its locks would otherwise outlive a killed worker.
-        forking = partial(multiprocessing.set_start_method, "fork", force=True)
-        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), forking)
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start)
         self._made = self._pool.submit(_make, kind, args)
         self._process = psutil.Process(next(iter(self._pool._processes)))
 
