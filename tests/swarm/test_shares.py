@@ -30,11 +30,18 @@ def test_only_the_parts_that_must_move_do():
     assert owned(more, PEERS[:6]) == [[0, 1], [3, 4], [6, 7], [9, 10], [2, 5], [8, 11]]
 
 
+def test_a_share_that_one_bad_timing_made_too_large_does_not_last():
+    uneven = share_parts(PEERS[:4], 24, [1.2, 1, 1, 0.9])
+    assert list(map(len, owned(uneven, PEERS[:4]))) == [7, 6, 6, 5]
+    even = share_parts(PEERS[:4], 24, [1.02, 1, 1, 0.98], uneven)
+    assert list(map(len, owned(even, PEERS[:4]))) == [6] * 4
+
+
 @given(st.lists(st.tuples(SWARMS, st.integers(0, 60)), max_size=4))
 def test_whatever_went_before_each_part_has_one_reducer_and_none_is_overloaded(rounds):
     shares = ()
     for rates, parts in rounds:
         found = owned(shares := share_parts(list(rates), parts, list(rates.values()), shares), rates)
         assert sorted(index for mine in found for index in mine) == list(range(parts))
-        for mine, rate in zip(found, rates.values(), strict=True):
-            assert len(mine) <= (parts + len(rates)) * rate / sum(rates.values()) + 1
+        shortest = sorted([0, *(count / rate for rate in rates.values() for count in range(1, parts + 1))])[parts]
+        assert max(len(mine) / rate for mine, rate in zip(found, rates.values(), strict=True)) <= shortest * 1.1001
