@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import uvloop
@@ -64,8 +65,9 @@ def run_until_stopped(work: Coroutine[Any, Any, T]) -> T | None:
 
     async def supervise() -> T | None:
         task = asyncio.create_task(work)
+        stop_once = cache(task.cancel)  # `task.cancelling()` would not do: it is also true while a timeout expires
         for number in STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+            asyncio.get_running_loop().add_signal_handler(number, stop_once)
         await asyncio.wait([task])
         return None if task.cancelled() else task.result()
 

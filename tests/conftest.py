@@ -138,7 +138,8 @@ async def net(wallets, neuron_flags, tmp_path, data_folder, monkeypatch, caplog)
         yield (net := Net(local, neuron_flags, tmp_path, wallets, data_folder))
         for task in net.tasks.values():
             task.cancel()
-        await asyncio.gather(*net.tasks.values(), return_exceptions=True)
+        async with asyncio.timeout(120):  # for a neuron that ignores the stop
+            await asyncio.gather(*net.tasks.values(), return_exceptions=True)
 
 
 @pytest.fixture(scope="session")

@@ -49,8 +49,10 @@ class Chain:
 
         async def follow(client: bt.Client) -> None:
             async with aclosing(client.blocks(finalized=True)) as headers:
-                while (await asyncio.wait_for(anext(headers), self._patience)).number < block:
-                    pass
+                while True:
+                    async with asyncio.timeout(self._patience):
+                        if (await anext(headers)).number >= block:
+                            return
 
         await self._ask(follow, seconds=math.inf)
 

@@ -79,7 +79,8 @@ class Connection:
         client, self._client = self._client, None
         if client is not None:
             with suppress(*_LOST):
-                await asyncio.wait_for(client.close(), LEAST_PATIENCE)
+                async with asyncio.timeout(LEAST_PATIENCE):
+                    await client.close()
 
     async def _connected(self) -> bt.Client:
         async with self._connecting:
@@ -89,7 +90,8 @@ class Connection:
                     await asyncio.sleep(blocks * self.block_time * random.uniform(0.5, 1))
                 self._client = _new_client(self.endpoint)
                 try:
-                    await asyncio.wait_for(self._client.connect(), self.patience)
+                    async with asyncio.timeout(self.patience):
+                        await self._client.connect()
                 except BaseException:
                     self._failures += 1
                     await self._drop()
@@ -104,7 +106,8 @@ class Connection:
             client = None
             try:
                 client = await self._connected()
-                result = await asyncio.wait_for(call(client), None if seconds == math.inf else seconds or self.patience)
+                async with asyncio.timeout(None if seconds == math.inf else seconds or self.patience):
+                    result = await call(client)
             except _LOST as error:
                 cause = str(error).replace(self.endpoint, host_of(self.endpoint)) or "it gave no answer in time"
                 if client is not None and client is self._client:

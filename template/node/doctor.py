@@ -177,8 +177,9 @@ class Doctor:
             try:
                 await bucket.names()
                 try:
-                    if await asyncio.wait_for(web.get(f"{bucket.url}/{name}", len(name)), 30) != name.encode():
-                        raise BadMessage("other bytes came")
+                    async with asyncio.timeout(30):
+                        if await web.get(f"{bucket.url}/{name}", len(name)) != name.encode():
+                            raise BadMessage("other bytes came")
                 except (Setback, BadMessage, TimeoutError) as error:
                     return "fail", f"Others cannot read it ({error}). Make its objects public, or correct --bucket.url."
             finally:

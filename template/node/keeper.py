@@ -1,6 +1,7 @@
 """What a node keeps of the rounds that it has followed, on disk and in its bucket, and for how long."""
 
 import asyncio
+import threading
 
 from template.averaging.state import State
 from template.node.node import Node
@@ -16,6 +17,7 @@ class Keeper:
         self._node, self._validating = node, validating
         self._checkpoints = Checkpoints(node.folder, node.settings.checkpoints)
         self._last: About | None = None  # of the last round that was finished
+        self._saving = threading.Lock()  # a stop cancels the wait for a save, but not its thread
 
     async def adopted(self, run: Run, seal: Seal, before: Seal, state: State) -> None:
         node, anchor = self._node, is_anchor(seal, before, run.spec)
@@ -35,11 +37,11 @@ class Keeper:
 
     async def finished(self, run: Run, seal: Seal, state: State, loss: float | None) -> None:
         about = About(spec=run.spec, round=seal.round, loss=loss, state_hash=state.hash)
-        if about != self._last and self._checkpoints.due(about):
+        before, self._last = self._last, about
+        if about != before and self._checkpoints.due(about):
             await asyncio.to_thread(self._save, run, state, about)
             if self._validating and self._node.mirror and not seal.round % run.spec.save_every:
                 self._node.mirror.publish_checkpoint(self._checkpoints.folder / about.name)
-        self._last = about
 
     def save(self, run: Run, seal: Seal, state: State) -> None:
         loss = self._last.loss if self._last and self._last.state_hash == state.hash else None
@@ -47,4 +49,5 @@ class Keeper:
 
     def _save(self, run: Run, state: State, about: About) -> None:
         named = run.learner.named
-        self._checkpoints.save(about, {"weights": named(state.weights), "momentum": named(state.momentum)})
+        with self._saving:
+            self._checkpoints.save(about, {"weights": named(state.weights), "momentum": named(state.momentum)})

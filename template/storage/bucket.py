@@ -91,7 +91,8 @@ class Bucket:
             await self._client.complete_multipart_upload(MultipartUpload={"Parts": pieces}, **upload)
         except BaseException:  # pieces that are left behind are billed, and no listing shows them
             with suppress(Setback), _explained():
-                await asyncio.wait_for(self._client.abort_multipart_upload(**upload), 5)
+                async with asyncio.timeout(5):
+                    await self._client.abort_multipart_upload(**upload)
             raise
 
     async def names(self) -> list[str]:

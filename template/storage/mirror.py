@@ -33,7 +33,8 @@ class Mirror:
         try:
             yield mirror
             with suppress(TimeoutError):
-                await asyncio.wait_for(mirror._jobs.join(), 0 if mirror._trouble else DRAIN_SECONDS)
+                async with asyncio.timeout(0 if mirror._trouble else DRAIN_SECONDS):
+                    await mirror._jobs.join()
         finally:
             for worker in workers:
                 worker.cancel()

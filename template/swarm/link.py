@@ -98,7 +98,8 @@ class Link:
         if (target := self._target(address)) is None:
             return False
         try:
-            _, writer = await asyncio.wait_for(asyncio.open_connection(str(target[0]), target[1]), seconds)
+            async with asyncio.timeout(seconds):
+                _, writer = await asyncio.open_connection(str(target[0]), target[1])
         except OSError:
             return False
         writer.close()

@@ -103,7 +103,8 @@ async def test_blocks_hurry_only_when_every_client_waits(subnet):
                 await busy.metagraph()
             assert local.ledger.head == head
             await asyncio.gather(waiting, busy.wait_for(head + 5))
-            await asyncio.wait_for(passed.wait(), 60)
+            async with asyncio.timeout(60):
+                await passed.wait()
 
 
 async def test_a_forged_extrinsic_is_refused(subnet, wallets):

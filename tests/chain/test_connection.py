@@ -59,3 +59,17 @@ async def test_two_hundred_refused_connections_leave_no_socket_behind(wallets, m
         connection.endpoint = local.endpoint
         assert await chain.block() >= 0 and len(pauses) >= 198
         assert psutil.Process().num_fds() <= before[0] + 2 and len(asyncio.all_tasks()) <= before[1] + 2
+
+
+async def test_a_stop_that_comes_with_the_chains_answer_is_not_lost(wallets):
+    async def answered_and_stopped(client):
+        await client.finalized_block()
+        asyncio.get_running_loop().call_soon(asking.cancel)
+
+    async def ask_and_go_on():
+        await chain._ask(answered_and_stopped)
+        await chain.block()
+
+    async with local_chain(wallets[:3]) as local, Chain.connect(local.endpoint, 1) as chain:
+        await asyncio.wait([asking := asyncio.create_task(ask_and_go_on())])
+    assert asking.cancelled()

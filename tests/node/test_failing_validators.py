@@ -116,6 +116,7 @@ async def test_weights_are_committed_until_they_are_read_back(net, quick_spec, d
 async def test_rounds_go_on_after_the_chain_has_stopped_answering(net, quick_spec, dataset, caplog):
     await net.begin(quick_spec, dataset, [1, 3], rounds=3)
     await net.at(1, Point.REDUCING, lambda: net.local.stall(1))
-    await asyncio.wait_for(net.finish(), 300)
+    async with asyncio.timeout(300):
+        await net.finish()
     net.assert_one_hash(since=2)
     assert "Connecting to the chain again" in caplog.text and {1, 3} <= set(net.seals())

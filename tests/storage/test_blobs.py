@@ -42,4 +42,5 @@ async def test_a_wait_for_a_blob_outlasts_one_that_gave_up(tmp_path):
     await asyncio.wait([impatient])
     assert not patient.done()
     await asyncio.to_thread(blobs.put, b"late", PUBLIC)
-    await asyncio.wait_for(asyncio.gather(patient, blobs.wait_for(digest)), 10)
+    async with asyncio.timeout(10):
+        await asyncio.gather(patient, blobs.wait_for(digest))

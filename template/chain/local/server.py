@@ -74,7 +74,8 @@ class LocalChain:
     async def _keep_time(self) -> None:
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._all_waiting.wait(), self.ledger.rules.block_time)
+                async with asyncio.timeout(self.ledger.rules.block_time):
+                    await self._all_waiting.wait()
             await asyncio.sleep(max(MIN_BLOCK_SECONDS, self._stalled_until - time.monotonic()))
             self.make_block()
 
