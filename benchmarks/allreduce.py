@@ -41,6 +41,7 @@ async def against_hivemind(size: int, repeats: int) -> dict[str, Any]:
         "link_ratio_new_roster": median(outcome.seconds / outcome.link_seconds[1] for outcome in unforeseen),
         "cpu_seconds": cpu | {"waggle_topk": median(outcome.cpu for outcome in topk)},
         "bytes": {"waggle": median(outcome.sent for outcome in quant), "hivemind": stock.sent},
+        "hivemind_wrong_rounds": stock.wrong_rounds,
         "after_kill": {"waggle": {"same_bytes": True, "repairs": killed.repairs}, "hivemind": stock.after_kill},
     }
 
