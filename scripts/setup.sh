@@ -21,10 +21,8 @@ pip() { .venv/bin/python -m pip --disable-pip-version-check "$@"; }
 # first from where pip already looks, then from the PyTorch project's own download page.
 if [ "$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1 && ! pip show -qq torch 2>/dev/null; then
   cpu_torch="torch==2.13.0+cpu"
-  pip install --no-compile -qqq "$cpu_torch" 2>/dev/null ||
-    pip install --no-compile -qq "$cpu_torch" --find-links "${TORCH_CPU_WHEELS:-https://download.pytorch.org/whl/cpu/torch/}"
+  pip install -qqq "$cpu_torch" 2>/dev/null ||
+    pip install -qq "$cpu_torch" --find-links "${TORCH_CPU_WHEELS:-https://download.pytorch.org/whl/cpu/torch/}"
 fi
-pip install --no-compile -qq -e ".${extras:+[$extras]}"
-# pip would compile on one core. Some packages ship files that are not valid Python, and are never imported.
-.venv/bin/python -W ignore -m compileall -qq -j0 .venv/lib || true
+pip install -qq -e ".${extras:+[$extras]}"
 echo "$wanted" >"$stamp"

@@ -2,25 +2,6 @@
 # Installs all that the tests need, then runs lint, types and tests. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-
-install_tools() {
-  if [ ! -x .venv/tools/bin/minio ]; then
-    conda=$(command -v micromamba || command -v mamba || command -v conda) ||
-      { echo "Error: the tests take MinIO from conda-forge. Install micromamba, and run this again." >&2; exit 78; }
-    "$conda" create -qy -p "$PWD/.venv/tools" --override-channels -c conda-forge minio-server >/dev/null
-  fi
-
-  [ -x .venv/tools/bin/pm2 ] || npm install --silent --global --prefix .venv/tools pm2@7
-  if ! command -v chromium >/dev/null; then
-    admin=$([ "$(id -u)" = 0 ] || echo sudo)
-    $admin apt-get update -qq
-    $admin env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium >/dev/null
-  fi
-}
-
-mkdir -p .venv
-install_tools &
-tools=$!
 scripts/setup.sh test
 export PATH="$PWD/.venv/bin:$PATH"
 
@@ -29,7 +10,19 @@ sdk=$(python -c 'from importlib.metadata import version; print(version("bittenso
 if [ ! -f ".venv/sdk-source/bittensor-$sdk.tar.gz" ]; then
   pip download -qq --disable-pip-version-check --no-deps --no-binary bittensor "bittensor==$sdk" -d .venv/sdk-source
 fi
-wait "$tools"
+
+if [ ! -x .venv/tools/bin/minio ]; then
+  conda=$(command -v micromamba || command -v mamba || command -v conda) ||
+    { echo "Error: the tests take MinIO from conda-forge. Install micromamba, and run this again." >&2; exit 78; }
+  "$conda" create -qy -p "$PWD/.venv/tools" --override-channels -c conda-forge minio-server >/dev/null
+fi
+
+[ -x .venv/tools/bin/pm2 ] || npm install --silent --global --prefix .venv/tools pm2@7
+if ! command -v chromium >/dev/null; then
+  admin=$([ "$(id -u)" = 0 ] || echo sudo)
+  $admin apt-get update -qq
+  $admin env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium >/dev/null
+fi
 
 ruff check .
 ruff format --check .
