@@ -4,9 +4,13 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from benchmarks import cheats
 from benchmarks.allreduce import _spec
 from benchmarks.exchange import Exchange
+from benchmarks.stock import measure_stock
+from benchmarks.workers import Worker
 from tests.kit import ROOT, succeeded
 
 WITHOUT_THE_SWARM = """
@@ -34,3 +38,16 @@ def test_no_harmful_update_is_merged_in_a_short_contest(quick_spec, dataset):
     outcome = cheats.contest(quick_spec, dataset, warm=4, rounds=3)
     weights = {player.name: max(max(each) for each in player.weights) for player in outcome.players}
     assert outcome.harmful_merged == 0 and not any(weights[name] for name in (*cheats.HARMFUL, "impostor", "withhold"))
+
+
+async def test_a_wrong_average_from_hivemind_is_run_again_and_never_timed(monkeypatch):
+    async def spoiling(worker, method, *args):
+        called.append(method)
+        result = await call(worker, method, *args)
+        return 2 * result if method == "sample" else result
+
+    called, call = [], Worker.call
+    monkeypatch.setattr(Worker, "call", spoiling)
+    with pytest.raises(AssertionError, match="wrong again and again"):
+        await measure_stock(miners=2, size=1 << 20, repeats=1)
+    assert called.count("step") == 2 * 2

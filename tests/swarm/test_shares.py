@@ -30,6 +30,11 @@ def test_only_the_parts_that_must_move_do():
     assert owned(more, PEERS[:6]) == [[0, 1], [3, 4], [6, 7], [9, 10], [2, 5], [8, 11]]
 
 
+def test_a_little_noise_in_the_bandwidths_moves_none_of_many_parts():
+    first = share_parts(PEERS[:4], 240, [1] * 4)
+    assert share_parts(PEERS[:4], 240, [1.04, 1, 1, 0.96], first) == first
+
+
 def test_a_share_that_one_bad_timing_made_too_large_does_not_last():
     uneven = share_parts(PEERS[:4], 24, [1.2, 1, 1, 0.9])
     assert list(map(len, owned(uneven, PEERS[:4]))) == [7, 6, 6, 5]
