@@ -36,3 +36,8 @@ def describe(error: ValidationError, label: Callable[[str], str] = str) -> str:
         what = problem["msg"].removeprefix("Value error, ")[:400]
         complaints.append(f"{label(where)}: {what}" if where else what)
     return "; ".join(complaints)
+
+
+def first_line(error: Exception) -> str:
+    """A library's error, short enough for a warning."""
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__

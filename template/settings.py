@@ -27,6 +27,7 @@ from template.spec import AnyCase, Url
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 Positive = Annotated[int, Field(ge=1)]
+PrecisionChoice = Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase]
 WebAddress = Annotated[Url, Field(max_length=200), BeforeValidator(lambda url: url.strip().rstrip("/"))]
 
 
@@ -50,6 +51,13 @@ def export_tokens() -> None:
 
 def host_of(url: str) -> str:
     return re.sub(r"://(?:[^/]*@)?([^/?#]*).*", r"://\1", url)
+
+
+# How a flag takes its value, by the setting's type. A switch that is left to Waggle when unset can be given `false`.
+_TAKES: dict[Any, dict[str, Any]] = {
+    bool: {"action": "store_true"},
+    bool | None: {"nargs": "?", "const": True, "metavar": "false"},
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -76,7 +84,7 @@ class Options(BaseSettings):
         flags, variables = cls.names("flags"), cls.names("variables")
         parser = _Parser(prog=program, allow_abbrev=False, argument_default=argparse.SUPPRESS)
         for name, field in ((name, field) for name, field in cls.model_fields.items() if flags[name]):
-            takes: dict[str, Any] = {"action": "store_true"} if field.annotation is bool else {"metavar": "X"}
+            takes = _TAKES.get(field.annotation, {"metavar": "X"})
             usual = f" Default: {field.default}." if not field.is_required() and field.default else ""
             text = f"{field.description}{usual} [{variables[name][0]}]"
             parser.add_argument(*flags[name], dest=variables[name][0], help=text, **takes)
@@ -135,14 +143,24 @@ class Compute(Options):
         "--neuron.device", "WAGGLE_DEVICE", "auto", "cpu, cuda, cuda:N, or auto for CUDA when present."
     )
     threads: Positive | None = option("--neuron.threads", "WAGGLE_THREADS", None, "CPU threads; all cores if unset.")
-    micro_batch: Positive = option("--neuron.micro_batch", "WAGGLE_MICRO_BATCH", 16, "Rows in one forward pass.")
-    precision: Annotated[Literal["fp32", "bf16", "fp16"], AnyCase] = option(
-        "--neuron.precision", "WAGGLE_PRECISION", "fp32", "Autocast in training: fp32, bf16 or fp16."
+    micro_batch: Positive | None = option(
+        "--neuron.micro_batch", "WAGGLE_MICRO_BATCH", None, "Rows in one forward pass; found at the start if unset."
+    )
+    precision: PrecisionChoice = option(
+        "--neuron.precision", "WAGGLE_PRECISION", "auto", "For training: fp32, bf16, fp16, or auto for the fastest."
+    )
+    score_precision: PrecisionChoice = option(
+        "--neuron.score_precision",
+        "WAGGLE_SCORE_PRECISION",
+        "auto",
+        "Validators: the one to try for measuring updates. fp32 takes over wherever it would blur a score.",
     )
     gradient_checkpointing: bool = option(
         "--neuron.gradient_checkpointing", "WAGGLE_GRADIENT_CHECKPOINTING", False, "Trade compute for memory."
     )
-    compile: bool = option("--neuron.compile", "WAGGLE_COMPILE", False, "Run each layer through torch.compile.")
+    compile: bool | None = option(
+        "--neuron.compile", "WAGGLE_COMPILE", None, "Run each layer through torch.compile; where it pays if unset."
+    )
     parallel: Annotated[Literal["ddp", "fsdp"], AnyCase] = option(
         "--neuron.parallel", "WAGGLE_PARALLEL", "ddp", "How torchrun's ranks share the model: ddp or fsdp."
     )
@@ -222,10 +240,10 @@ class Settings(Account, Compute, Storage, Monitoring):
         "--neuron.batch",
         "WAGGLE_BATCH",
         None,
-        "Miners: rows in a step, up to max_batch; the spec's batch for each rank if unset.",
+        "Miners: rows in a step, up to max_batch; the most that a round has time for if unset.",
     )
     keep_rounds: Annotated[int, Field(ge=2)] = option(
-        "--neuron.keep_rounds", "WAGGLE_KEEP_ROUNDS", 3, "Rounds whose updates and states stay on disk."
+        "--neuron.keep_rounds", "WAGGLE_KEEP_ROUNDS", 3, "Rounds whose updates stay on disk."
     )
     last_round: Positive | None = option("--neuron.last_round", "WAGGLE_LAST_ROUND", None, "Exit after this round.")
     disable_set_weights: bool = option(

@@ -16,26 +16,34 @@ class Batch:
     tokens: Tensor  # [rows, length]
     places: Tensor  # where, in the flattened tokens, the next token is trained
     labels: Tensor  # those next tokens
-    positions: Tensor | None  # None when every row is one document, so that attention needs no mask
+    positions: Tensor | None  # within each document; None when every row is one
+    bounds: Tensor | None = None  # int32, on the host: where each document starts in the flattened tokens, and the end
 
 
-def _send(array: NDArray[np.integer], device: torch.device) -> Tensor:
+def send(values: Tensor, device: torch.device) -> Tensor:
     """From pinned memory, a copy does not wait for the work that the device has queued."""
-    values = torch.from_numpy(array)
-    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
+    return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
 
 
 def collate(rows: Sequence[Row], device: torch.device) -> Batch:
     """Pad on the right, where causal attention never looks. Padding is masked by place, never by token."""
+
+    def sent(array: NDArray[np.integer]) -> Tensor:
+        return send(torch.from_numpy(np.ascontiguousarray(array)), device)
+
     shape = (len(rows), max(map(len, rows)))
     tokens, flags = np.zeros(shape, np.int64), np.zeros(shape, np.uint8)
     for at, row in enumerate(rows):
         tokens[at, : len(row)], flags[at, : len(row)] = row.tokens, row.flags
-    trained, starts = flags[:, 1:] == TRAINED, (flags[:, :-1] & STARTS) > 0
-    positions = None
-    if starts[:, 1:].any():  # transformers keeps documents apart wherever the positions restart
-        places = np.arange(shape[1] - 1)
-        positions = _send(places - np.maximum.accumulate(starts * places, axis=1), device)
-    arrays = np.ascontiguousarray(tokens[:, :-1]), np.flatnonzero(trained), tokens[:, 1:][trained]
-    inputs, trained_places, labels = (_send(array, device) for array in arrays)
-    return Batch(inputs, trained_places, labels, positions)
+    trained = flags[:, 1:] == TRAINED
+    starts = (flags[:, :-1] & STARTS) > 0
+    places = np.arange(shape[1] - 1)
+    positions = places - np.maximum.accumulate(starts * places, axis=1)
+    bounds = np.append(np.flatnonzero(positions == 0), positions.size)
+    return Batch(
+        tokens=sent(tokens[:, :-1]),
+        places=sent(np.flatnonzero(trained)),
+        labels=sent(tokens[:, 1:][trained]),
+        positions=sent(positions) if starts[:, 1:].any() else None,
+        bounds=torch.from_numpy(bounds.astype(np.int32)),
+    )

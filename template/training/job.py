@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from statistics import fmean
 
+import torch
 from torch import Tensor
 
 from template.protocol import Receipt
@@ -94,4 +95,6 @@ def train(job: Job) -> Update:
 
     ids = job.stream[done : inner.steps * job.batch]
     losses = inner_steps(learner, job.dataset, ids, job.batch, first + done // job.batch, job.out_of_time, share=ramp)
-    return Update(job.weights - learner.weights(), done + len(losses) * job.batch, fmean(losses) if losses else None)
+    trained = learner.weights()
+    delta = torch.sub(job.weights, trained, out=trained)
+    return Update(delta, done + len(losses) * job.batch, fmean(losses) if losses else None)

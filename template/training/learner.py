@@ -4,30 +4,35 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch._dynamo.exc import ShortenTraceback as CompileError
 from torch.nn.functional import cross_entropy
 
-from template.errors import WaggleError
+from template.errors import WaggleError, first_line
 from template.protocol import DataIndex
 from template.settings import Compute
 from template.spec import Spec
+from template.training.attention import flash_works
 from template.training.batches import collate
-from template.training.documents import documents_of
+from template.training.compiling import Compiler
+from template.training.devices import PRECISIONS as PRECISIONS
+from template.training.devices import computing_in, fast_precisions, is_out_of_memory
+from template.training.devices import device_name as device_name
+from template.training.devices import pick_device as pick_device
+from template.training.documents import attend_by_document, model_inputs
 from template.training.fusing import fuse_layers, has_plain_head
 from template.training.loss import SummedLoss, token_losses
 from template.training.meter import Meter
-from template.training.model import blocks, build_model, embedding_ids
+from template.training.model import CausalLM, blocks, build_model, embedding_ids
 from template.training.optimizers import learning_rate, make_optimizers
-from template.training.sharded import laid_out_like, whole
+from template.training.sharded import whole
 from template.training.shards import Row
 
-PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+UNTUNED_MICRO_BATCH = 16
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
@@ -57,47 +62,69 @@ class Losses:
         return float(self.each.mean())
 
 
-def pick_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    usable = ["cpu", *(["cuda"] * torch.cuda.is_available()), *(f"cuda:{n}" for n in range(torch.cuda.device_count()))]
-    if name not in usable:
-        raise WaggleError(f"This machine has no device {name!r}. Set --neuron.device to one of: {', '.join(usable)}.")
-    return torch.device(name)
-
-
-def device_name(device: torch.device) -> str:
-    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "the CPU"
-
-
 class Learner:
+    """Trains and measures one model. A fast path that fails gives way to the plain one, with a warning.
+
+    It starts with whatever `compute` sets. `tuning.tune` finds out the rest.
+    """
+
+    ranks = 1
+    sharded = False
+    _host = torch.device("cpu")  # where weights and the optimisers' memory are gathered
+
     def __init__(self, spec: Spec, data: DataIndex, compute: Compute) -> None:
         if compute.threads:
             torch.set_num_threads(compute.threads)
-        self.spec, self.micro_batch, self.halt = spec, compute.micro_batch, threading.Event()
-        self.device, self.meter = pick_device(compute.device), Meter()
-        self.model = build_model(spec, data)
-        self._plain_head = has_plain_head(self.model)
-        if not compute.compile:  # which fuses them itself
-            fuse_layers(self.model)
+        self.spec = spec
+        self.halt = threading.Event()
+        self.meter = Meter()
+        self.device = self._pick_device(compute)
+        self.micro_batch = compute.micro_batch or UNTUNED_MICRO_BATCH
+        self._build(data)
         if compute.gradient_checkpointing:
             self.model.activation_checkpointing_enable({"use_reentrant": False})
-        if compute.compile:
-            for block in blocks(self.model):
-                block.compile()
-        self._forward = self._place(data, compute)
+        self._compiler = Compiler(blocks(self.model), self.device)
+        self._compiler.switch(bool(compute.compile))
         self.parameters = {name: p for name, p in sorted(self.model.named_parameters()) if p.requires_grad}
         self.size = sum(parameter.numel() for parameter in self.parameters.values())
         embeddings = embedding_ids(self.model)
         self.embedding_ranges = [span for _, parameter, span in self._spans() if id(parameter) in embeddings]
-        self.optimizers = make_optimizers(self.model, spec.inner)
-        self._precision = PRECISIONS[compute.precision]
-        self._scaler = torch.amp.GradScaler(self.device.type, init_scale=1024, enabled=compute.precision == "fp16")
+        self.optimizers = make_optimizers(self.model, spec.inner, self.ranks)
 
-    def _place(self, data: DataIndex, compute: Compute) -> Callable[..., Any]:
-        """Put the model on its device, and return what to call for a forward pass."""
-        placed: Callable[..., Any] = self.model.to(self.device)
-        return placed
+        fast = fast_precisions(self.device)
+        # The flash kernel needs the same generation of cards as bf16 does.
+        self._flash = self._by_document and "bf16" in fast and flash_works(self.device)
+        self._train_in(next(iter(fast), "fp32") if compute.precision == "auto" else compute.precision)
+        # Worth trying for a measurement, in order. fp16 is as fast as bf16, and eight times as fine.
+        tried = reversed(fast) if compute.score_precision == "auto" else [compute.score_precision]
+        self.score_precisions = tuple(name for name in tried if name != "fp32")
+
+    def _pick_device(self, compute: Compute) -> torch.device:
+        return pick_device(compute.device)
+
+    def _build(self, data: DataIndex) -> None:
+        """Make the model, on its device."""
+        self._prepare(build_model(self.spec, data), data)
+        self.model.to(self.device)
+
+    def _prepare(self, model: CausalLM, data: DataIndex) -> None:
+        """Take up a model that is still on the CPU, and give it its faster forms."""
+        self.model = model
+        self._plain_head = has_plain_head(model)
+        self._by_document = attend_by_document(model, data.max_length)
+        fuse_layers(model)
+
+    def _train_in(self, precision: str) -> None:
+        self.precision = precision
+        self._scaler = torch.amp.GradScaler(self.device.type, init_scale=1024, enabled=precision == "fp16")
+
+    @property
+    def compiled(self) -> bool:
+        return self._compiler.on
+
+    def configure(self, micro_batch: int, compiled: bool) -> None:
+        self.micro_batch = micro_batch
+        self._compiler.switch(compiled)
 
     def _spans(self) -> Iterator[tuple[str, Tensor, slice]]:
         at = 0
@@ -118,7 +145,7 @@ class Learner:
     @torch.no_grad()
     def weights(self) -> Tensor:
         """The trainable weights as a flat fp32 copy on the CPU, in order of name. Tied weights count once."""
-        flat = torch.empty(self.size)
+        flat = torch.empty(self.size, device=self._host)
         for name, values in self.named(flat).items():
             values.copy_(whole(self.parameters[name]))
         return flat
@@ -126,16 +153,27 @@ class Learner:
     @torch.no_grad()
     def load(self, weights: Tensor) -> None:
         for name, values in self.named(weights).items():
-            self.parameters[name].copy_(laid_out_like(self.parameters[name], values))
+            self.parameters[name].copy_(self._placed(self.parameters[name], values))
+
+    @torch.no_grad()
+    def load_moved(self, weights: Tensor, delta: Tensor, step: float, embeddings: bool = True) -> None:
+        """Load `weights` − `step` × `delta`, worked out where they lie. Without `embeddings`, those do not move."""
+        for _, parameter, span in self._spans():
+            moves = embeddings or span not in self.embedding_ranges
+            values = torch.sub(weights[span], delta[span], alpha=step) if moves else weights[span]
+            parameter.copy_(self._placed(parameter, values.view(parameter.shape)))
+
+    def _placed(self, parameter: Tensor, values: Tensor) -> Tensor:
+        """`values` as this rank holds the parameter."""
+        return values.to(parameter.device)
 
     def memory(self) -> dict[str, Tensor]:
         """All that the optimisers carry from step to step, on the CPU."""
         kept = {f"scaler/{key}": torch.tensor(value) for key, value in self._scaler.state_dict().items()}
         for name, parameter in self.parameters.items():
             for optimizer in self.optimizers:
-                kept |= {
-                    f"{name}/{key}": whole(value).cpu() for key, value in optimizer.state.get(parameter, {}).items()
-                }
+                for key, value in optimizer.state.get(parameter, {}).items():
+                    kept[f"{name}/{key}"] = whole(value).to(self._host)
         return kept
 
     def recall(self, memory: Mapping[str, Tensor]) -> None:
@@ -150,10 +188,16 @@ class Learner:
                 scaler[key] = value.item()
             else:
                 parameter = self.parameters[name]
-                placed = value.to(self.device) if key == "step" else laid_out_like(parameter, value)
+                placed = value.to(self.device) if value.ndim == 0 else self._placed(parameter, value)
                 owners[id(parameter)].state[parameter][key] = placed.clone()
         if scaler:
             self._scaler.load_state_dict(scaler)
+
+    def rest(self) -> None:
+        """Give back the memory that only training needs. The optimisers start afresh."""
+        self.model.zero_grad()
+        for optimizer in self.optimizers:
+            optimizer.state.clear()
 
     def seed(self, number: int) -> None:
         """Seed dropout."""
@@ -174,7 +218,7 @@ class Learner:
         project = head.forward
 
         def trained_only(hidden: Tensor) -> Tensor:
-            hidden = hidden.flatten(0, 1)[batch.places]
+            hidden = hidden.flatten(0, 1).index_select(0, batch.places)
             if not self._plain_head:
                 return project(hidden[None])  # type: ignore[no-any-return]
             fused = SummedLoss.apply if torch.is_grad_enabled() else token_losses
@@ -182,54 +226,74 @@ class Learner:
 
         head.forward = trained_only
         try:
-            with documents_of(batch):
-                result = self._forward(input_ids=batch.tokens, position_ids=batch.positions, use_cache=False)
+            out: Tensor = self.model(**model_inputs(batch, by_document=self._by_document, flash=self._flash)).logits
         finally:
             head.forward = project
-        out: Tensor = result.logits
         return out.flatten() if self._plain_head else cross_entropy(out[0].float(), batch.labels, reduction="none")
 
     def _micro_batches(self, rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
         return (rows[at : at + self.micro_batch] for at in range(0, len(rows), self.micro_batch))
 
-    def _fitting_memory(self, work: Callable[[], T], rows: int) -> T:
-        """Do `work`, halving the micro-batch and starting it again whenever memory runs out."""
+    def _persisting(self, work: Callable[[], T], rows: int) -> T:
+        """Do `work`. After a failure it starts again, with half the micro-batch or with one fast path less."""
         while True:
             try:
                 return work()
-            except CompileError as error:
-                cause = str(error).strip().partition("\n")[0]
-                raise WaggleError(f"torch.compile failed: {cause}. Leave out --neuron.compile.") from error
             except RuntimeError as error:
-                if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+                if is_out_of_memory(error):
+                    self._shrink(min(self.micro_batch, rows))
+                elif not self._give_way(error):
                     raise
-            self._shrink(min(self.micro_batch, rows))
 
     def _shrink(self, failed: int) -> None:
         if failed <= 1:
             raise WaggleError(
-                "Out of memory with one row at a time. Try --neuron.gradient_checkpointing, --neuron.precision bf16, "
+                "Out of memory with one row at a time. Try --neuron.gradient_checkpointing, "
                 "or several GPUs with --neuron.parallel fsdp."
             )
         self.micro_batch = failed // 2
         log.warning("Out of memory: the micro-batch is halved to %d rows", self.micro_batch)
 
-    def _row_losses(self, rows: Sequence[Row]) -> list[Tensor]:
-        batches = self._micro_batches(rows)
-        return [each for b in batches for each in self._token_losses(b).cpu().split([row.targets for row in b])]
+    def _give_way(self, error: Exception) -> bool:
+        """Drop the likeliest fast path. False if none is left."""
+        if self.compiled:
+            self._compiler.give_way(error)
+        elif self._flash:
+            self._flash = False
+            log.warning("Going on without flash attention, after this failure: %s", first_line(error))
+        elif self.model.training and self.precision != "fp32":
+            log.warning("Going on in fp32, as training in %s failed: %s", self.precision, first_line(error))
+            self._train_in("fp32")
+        elif not self.model.training and self.score_precisions:
+            self.score_precisions = ()
+            log.warning("Measuring in fp32 from now on, after this failure: %s", first_line(error))
+        else:
+            return False
+        return True
+
+    def _row_losses(self, rows: Sequence[Row], precision: str) -> list[Tensor]:
+        """On the device. A precision that has failed gives NaN, which sends whoever asked on to fp32."""
+        if precision != "fp32" and not self.score_precisions:
+            return [torch.full((row.targets,), torch.nan, device=self.device) for row in rows]
+        with computing_in(precision, self.device):
+            batches = self._micro_batches(rows)
+            return [each for b in batches for each in self._token_losses(b).split([row.targets for row in b])]
+
+    def _all_row_losses(self, rows: Sequence[Row], precision: str) -> list[Tensor]:
+        return self._persisting(lambda: self._row_losses(rows, precision), len(rows))
 
     @torch.no_grad()
-    def losses(self, rows: Sequence[Row]) -> Losses:
-        """Always in fp32: scoring rests on small differences between them."""
+    def losses(self, rows: Sequence[Row], precision: str = "fp32") -> Losses:
+        """`precision` is fp32 or one of `score_precisions`. The host waits for the device once, at the end."""
         self.model.eval()
         order = np.argsort([len(row) for row in rows], kind="stable")  # rows of a length need no padding
-        found = self._fitting_memory(lambda: self._row_losses([rows[at] for at in order]), len(rows))
-        each = torch.cat([found[at] for at in np.argsort(order)]).double().numpy()
+        found = self._all_row_losses([rows[at] for at in order], precision)
+        each = torch.cat([found[at] for at in np.argsort(order)]).cpu().double().numpy()
         return Losses(each, np.array([row.targets for row in rows]))
 
     def _backward(self, rows: Sequence[Row], weight: float) -> Tensor:
         """Add the gradient of the rows' summed loss times `weight`, and return that loss."""
-        with torch.autocast(self.device.type, self._precision, enabled=self._precision is not None):
+        with computing_in(self.precision, self.device):
             loss = self._token_losses(rows).sum() * weight
         self._scaler.scale(loss).backward()
         return loss.detach()
@@ -240,26 +304,27 @@ class Learner:
             losses = (self._backward(some, weight) for some in self._micro_batches(rows))
             return sum(losses, torch.zeros((), device=self.device))
 
-        return self._fitting_memory(attempt, len(rows))
+        return self._persisting(attempt, len(rows))
 
     def step(self, rows: Sequence[Row], number: int, share: float = 1.0) -> Tensor:
         """Take inner step `number` of the run, at `share` of its rate.
 
-        Returns the loss of `rows` before it, still on the device, since reading it would make the host wait.
+        Returns the loss of `rows` before it, still on the device, since reading it would make the host wait. Only
+        fp16 waits at all, once, to see whether its gradients have overflowed.
         """
         self.model.train()
         # Each token counts alike, however the step is split into micro-batches and ranks.
         loss = self._gradient(rows, 1 / max(1, sum(row.targets for row in rows)))
         for optimizer in self.optimizers:
             self._scaler.unscale_(optimizer)
-        if self.spec.inner.clip:
-            norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self.spec.inner.clip)
-            if self._scaler.is_enabled() and not whole(norm).isfinite():  # clipping has spread it to every gradient
-                self._scaler.update(self._scaler.get_scale() / 2)
+        if self.spec.inner.clip or self._scaler.is_enabled():
+            norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self.spec.inner.clip or torch.inf)
+            if self._scaler.is_enabled() and not whole(norm).isfinite():
+                self._scaler.update(self._scaler._get_scale_async() / 2)
                 return loss
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate(self.spec, number) * share
-            self._scaler.step(optimizer)
+            optimizer.step()
         self._scaler.update()
         return loss

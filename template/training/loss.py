@@ -11,9 +11,16 @@ from template.training.products import linear
 LOGITS = {"cpu": 1 << 22, "cuda": 1 << 27}  # at once
 
 
+def _as_multiplied(values: Tensor) -> Tensor:
+    """Autocast would convert the head anew for each run of tokens. On a CPU, `linear` sees to the precision."""
+    kind = values.device.type
+    converted = kind != "cpu" and torch.is_autocast_enabled(kind)
+    return values.detach().to(torch.get_autocast_dtype(kind) if converted else values.dtype)
+
+
 def _log_probabilities(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """For each run of tokens in turn, in fp32."""
-    pieces = -(-len(hidden) * len(weight) // LOGITS[hidden.device.type])
+    pieces = -(-len(hidden) * len(weight) // LOGITS["cpu" if hidden.is_cpu else "cuda"])
     length = -(-len(hidden) // max(1, pieces)) or 1
     for some in (slice(start, start + length) for start in range(0, len(hidden), length)):
         yield some, linear(hidden[some], weight).log_softmax(1, torch.float32)
@@ -22,7 +29,7 @@ def _log_probabilities(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, 
 def token_losses(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     """`hidden` is [tokens, width] and `weight` [vocabulary, width]. There is no gradient."""
     losses = hidden.new_empty(len(labels), dtype=torch.float32)
-    for some, logs in _log_probabilities(hidden, weight):
+    for some, logs in _log_probabilities(_as_multiplied(hidden), _as_multiplied(weight)):
         losses[some] = -logs.gather(1, labels[some, None])[:, 0]
     return losses
 
@@ -34,10 +41,11 @@ class SummedLoss(torch.autograd.Function):
     def forward(context: Any, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         total, to_hidden = hidden.new_zeros((), dtype=torch.float32), torch.empty_like(hidden)
         to_weight = torch.zeros_like(weight) if context.needs_input_grad[1] else None
-        for some, logs in _log_probabilities(hidden.detach(), weight.detach()):
+        hidden, weight = _as_multiplied(hidden), _as_multiplied(weight)
+        for some, logs in _log_probabilities(hidden, weight):
             right = logs.gather(1, labels[some, None])
             total -= right.sum()
-            slopes = logs.exp_().scatter_(1, labels[some, None], right.expm1())
+            slopes = logs.exp_().scatter_(1, labels[some, None], right.expm1()).to(weight.dtype)
             to_hidden[some] = linear(slopes, weight.T)
             if to_weight is not None and torch.is_autocast_enabled(hidden.device.type):
                 to_weight += slopes.T @ hidden[some]

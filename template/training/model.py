@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from template.training import hub
 from template.training.tokenizers import has_tokenizer, load_folder, vocabulary_digest
 
 CausalLM = Any  # a transformers model, or peft's wrapper of one
+Load = Callable[[Path, Any], CausalLM]  # makes one from a pretrained model's folder and its config
 
 # Config fields that could make transformers load code or another checkpoint. So could any that starts with "_".
 _RESERVED = {"architectures", "auto_map", "custom_pipelines", "dtype", "torch_dtype", "model_type", "return_dict"}
@@ -62,7 +63,21 @@ def model_folder(model: Model) -> Path:
     return folder
 
 
-def _pretrained(model: Model, data: DataIndex) -> CausalLM:
+def load_whole(folder: Path, config: "transformers.PreTrainedConfig") -> CausalLM:
+    loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=config,
+        dtype=torch.float32,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    if missing := report["missing_keys"]:  # they would be drawn at random, and not alike on every node
+        raise WaggleError(f"{config.name_or_path} has no weights for {min(missing)}. Use a causal language model.")
+    return loaded
+
+
+def _pretrained(model: Model, data: DataIndex, load: Load) -> CausalLM:
     folder, name = model_folder(model), model.hub or model.path
     if has_tokenizer(folder):
         tokenizer = load_folder(folder)
@@ -72,16 +87,8 @@ def _pretrained(model: Model, data: DataIndex) -> CausalLM:
     if "quantization_config" in stored or not any(folder.glob("model*.safetensors")):
         raise WaggleError(f"{name} has no plain safetensors weights. Use a model that has, and is not quantized.")
     config = _configure(stored["model_type"], stored, model.config)
-    loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder,
-        config=config,
-        dtype=torch.float32,
-        use_safetensors=True,
-        trust_remote_code=False,
-        output_loading_info=True,
-    )
-    if report["missing_keys"]:  # they would be drawn at random, and not alike on every node
-        raise WaggleError(f"{name} has no weights for {min(report['missing_keys'])}. Use a causal language model.")
+    config.name_or_path = name
+    loaded = load(folder, config)
     loaded.name_or_path = loaded.config.name_or_path = name
     return loaded
 
@@ -123,12 +130,12 @@ def _model_errors() -> Iterator[None]:
         raise WaggleError(f"The spec does not make a working model: {cause}. Correct its [model].") from error
 
 
-def build_model(spec: Spec, data: DataIndex) -> CausalLM:
+def build_model(spec: Spec, data: DataIndex, load: Load = load_whole) -> CausalLM:
     """The model in fp32 on the CPU. New weights are drawn from the spec's seed. Raises WaggleError."""
     transformers.logging.disable_progress_bar()
     torch.manual_seed(spec.seed)
     with _model_errors():
-        model = (_from_scratch if spec.model.architecture else _pretrained)(spec.model, data)
+        model = _from_scratch(spec.model, data) if spec.model.architecture else _pretrained(spec.model, data, load)
         _check_fits(model.config.get_text_config(), data)
         _check_attention(model.eval(), data)
         return model if spec.model.lora is None else _adapt(model, spec.model.lora, spec.model.revision)

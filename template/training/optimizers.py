@@ -2,17 +2,23 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from template.spec import Inner, Spec
+from template.training.devices import fast_precisions
 from template.training.model import embedding_ids
-from template.training.sharded import laid_out_like, whole
+from template.training.sharded import local, shared_out
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # the Muon paper's coefficients
+STACK_VALUES = 1 << 27  # in the matrices that are worked on together, which bounds the memory that it takes
+
+
+def _in_fast_precision(values: Tensor) -> Tensor:
+    return values.bfloat16() if "bf16" in fast_precisions(values.device) else values
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
@@ -20,7 +26,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    x = x.bfloat16() if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False) else x
+    x = _in_fast_precision(x)
     a, b, c = NEWTON_SCHULZ
     for _ in range(5):
         gram = x @ x.mT
@@ -31,39 +37,44 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """Muon, scaled so that it shares AdamW's learning rate.
 
-    `torch.optim.Muon` always works in bf16, which crawls on CPUs that lack it. This one keeps fp32 there, and
-    takes matrices of one shape together.
+    `torch.optim.Muon` always works in bf16, which crawls on devices that lack it. This one keeps fp32 there, and
+    takes matrices of one shape together. With several `ranks`, each matrix is orthogonalised by one of them.
     """
 
-    def __init__(self, groups: Iterable[dict[str, Any]], lr: float, momentum: float) -> None:
+    def __init__(self, groups: Iterable[dict[str, Any]], lr: float, momentum: float, ranks: int = 1) -> None:
         super().__init__(groups, {"lr": lr, "momentum": momentum, "weight_decay": 0.0})
+        self._ranks = ranks
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            by_shape = defaultdict(list)
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    by_shape[parameter.shape].append(parameter)
-            for shape, parameters in by_shape.items():
-                directions = orthogonalize(
-                    torch.stack([whole(self._look_ahead(p, group["momentum"])) for p in parameters])
-                )
-                for parameter, direction in zip(parameters, directions, strict=True):
+            for parameters in self._stacks(group["params"]):
+                like = parameters[0]
+                stack = torch.stack([_in_fast_precision(self._look_ahead(p, group["momentum"])) for p in parameters])
+                directions = orthogonalize(stack) if self._ranks == 1 else shared_out(orthogonalize, stack, like)
+                for parameter, direction in zip(map(local, parameters), directions, strict=True):
                     parameter.mul_(1 - group["lr"] * group["weight_decay"])
-                    parameter.add_(
-                        laid_out_like(parameter, direction), alpha=-group["lr"] * 0.2 * math.sqrt(max(shape))
-                    )
+                    parameter.add_(direction, alpha=-group["lr"] * 0.2 * math.sqrt(max(like.shape)))
+
+    def _stacks(self, parameters: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+        by_shape = defaultdict(list)
+        for parameter in parameters:
+            if parameter.grad is not None:
+                by_shape[parameter.shape].append(parameter)
+        for shape, alike in by_shape.items():
+            count = max(1, STACK_VALUES // shape.numel() // self._ranks) * self._ranks
+            yield from (alike[at : at + count] for at in range(0, len(alike), count))
 
     def _look_ahead(self, parameter: Tensor, momentum: float) -> Tensor:
+        """For the rows that this rank holds."""
         assert parameter.grad is not None
-        state = self.state[parameter]
+        state, slope = self.state[parameter], local(parameter.grad)
         if not state:
             state["average"] = torch.zeros_like(parameter)
-        return parameter.grad.lerp(state["average"].lerp_(parameter.grad, 1 - momentum), momentum)
+        return slope.lerp(local(state["average"]).lerp_(slope, 1 - momentum), momentum)
 
 
-def make_optimizers(model: nn.Module, inner: Inner) -> list[torch.optim.Optimizer]:
+def make_optimizers(model: nn.Module, inner: Inner, ranks: int = 1) -> list[torch.optim.Optimizer]:
     """Muon for hidden matrices if the spec asks for it, and AdamW for everything else."""
     embeddings = embedding_ids(model)
     kinds = defaultdict(list)
@@ -77,7 +88,7 @@ def make_optimizers(model: nn.Module, inner: Inner) -> list[torch.optim.Optimize
     }
     optimizers: list[torch.optim.Optimizer] = []
     if inner.optimizer == "muon" and "matrices" in groups:
-        optimizers.append(Muon([groups.pop("matrices")], inner.lr, inner.momentum))
+        optimizers.append(Muon([groups.pop("matrices")], inner.lr, inner.momentum, ranks))
     if groups:
         optimizers.append(torch.optim.AdamW(list(groups.values()), inner.lr, inner.betas, inner.epsilon, fused=True))
     return optimizers

@@ -10,7 +10,7 @@ LEAST_WIDTH = 128  # below which the call costs more than it saves
 
 
 def _suits(inputs: Tensor, weight: Tensor) -> bool:
-    plain = inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    plain = inputs.is_cpu and weight.dtype == torch.float32 and not torch.compiler.is_compiling()
     return plain and inputs.numel() > 0 and min(weight.shape) >= LEAST_WIDTH and torch.backends.mkldnn.is_available()
 
 
@@ -37,5 +37,13 @@ class _Linear(torch.autograd.Function):
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `torch.nn.functional.linear`."""
-    out: Tensor = (_Linear.apply if _suits(inputs, weight) else functional.linear)(inputs, weight, bias)
-    return out
+    if not _suits(inputs, weight):
+        return functional.linear(inputs, weight, bias)
+    if not torch.is_autocast_enabled("cpu"):
+        return _Linear.apply(inputs, weight, bias)  # type: ignore[no-any-return]
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return functional.linear(inputs, weight, bias)
+    # On a CPU with no 16-bit units, torch's own products crawl. This rounds as they do, and sums in fp32.
+    half = torch.get_autocast_dtype("cpu")
+    with torch.autocast("cpu", enabled=False):
+        return _Linear.apply(inputs.to(half).float(), weight.to(half).float(), bias).to(half)  # type: ignore[no-any-return]

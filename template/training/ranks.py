@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -13,15 +13,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel
 
 from template.errors import WaggleError
 from template.protocol import DataIndex
 from template.settings import Compute
 from template.spec import Spec
 from template.training.learner import Halted, Learner, Losses, pick_device
-from template.training.model import blocks
+from template.training.model import build_model
+from template.training.own_rows import OwnRows
+from template.training.sharded import from_leader
 from template.training.shards import STARTS, Row
 
 # A rank with no rows of its own still has to join in each collective. This row has no token to train.
@@ -39,71 +39,99 @@ def _relay(call: tuple[Any, ...] | None = None) -> Any:
     return box[0]
 
 
+def _shape_of(values: Tensor) -> Tensor:
+    """What the other ranks are told of a tensor. Its values follow by the device's collectives."""
+    return values.to("meta") if values.ndim else values
+
+
 class RankLearner(Learner):
     """One rank's share. Every rank makes the same calls with the same rows, and takes every n-th."""
 
-    def _place(self, data: DataIndex, compute: Compute) -> Callable[..., Any]:
-        self._rank, self._ranks, self._sharded = dist.get_rank(), rank_count(), compute.parallel == "fsdp"
-        if self.device.type == "cuda":
-            self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-            torch.cuda.set_device(self.device)
-        if not self._sharded:
-            return DistributedDataParallel(self.model.to(self.device), broadcast_buffers=False)
-        mesh = init_device_mesh(self.device.type, (self._ranks,))
-        for module in (*blocks(self.model), self.model):
-            fully_shard(module, mesh=mesh, reshard_after_forward=True)
-        placed: Callable[..., Any] = self.model
-        return placed
+    def __init__(self, spec: Spec, data: DataIndex, compute: Compute) -> None:
+        self._rank, self.ranks = dist.get_rank(), rank_count()
+        self.sharded = compute.parallel == "fsdp"
+        self._host = torch.device("meta" if self._rank else "cpu")
+        self._compute = compute
+        super().__init__(spec, data, compute)
+
+    def _pick_device(self, compute: Compute) -> torch.device:
+        if (device := pick_device(compute.device)).type == "cuda":
+            torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+        return device
+
+    def _build(self, data: DataIndex) -> None:
+        if not self.sharded:
+            super()._build(data)
+            self._built(data)
+            return
+        with OwnRows(self._rank, self.ranks) as own:
+            self._prepare(build_model(self.spec, data, own.load), data)
+        self._built(data)
+        own.shard(self.model, init_device_mesh(self.device.type, (self.ranks,)))
+        # Each rank tried the attention on its own rows alone, where a fault may not have shown.
+        dist.all_reduce(sound := torch.tensor(int(self._by_document)), dist.ReduceOp.MIN)
+        self._by_document = bool(sound)
+
+    def _built(self, data: DataIndex) -> None:
+        """Called once the spec has made a working model, before any collective."""
+
+    def _placed(self, parameter: Tensor, values: Tensor) -> Tensor:
+        return from_leader(parameter, values)
 
     def _micro_batches(self, rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
-        mine = rows[self._rank :: self._ranks]
-        most = -(-len(rows) // self._ranks) if self._sharded else len(mine)
+        mine = rows[self._rank :: self.ranks]
+        most = -(-len(rows) // self.ranks) if self.sharded else len(mine)
         return (mine[at : at + self.micro_batch] or [FILLER] for at in range(0, most, self.micro_batch))
 
     def _shrink(self, failed: int) -> None:
-        if self._sharded:  # the other ranks are inside a collective that this one has left
+        if self.sharded:  # the other ranks are inside a collective that this one has left
             raise WaggleError(f"Out of memory under FSDP. Restart with --neuron.micro_batch {max(1, failed // 2)}.")
         super()._shrink(failed)
 
-    def _row_losses(self, rows: Sequence[Row]) -> list[Tensor]:
-        each = torch.zeros(sum(row.targets for row in rows))
+    def _give_way(self, error: Exception) -> bool:
+        """Under FSDP no rank can start a pass again alone. Compiling and the flash kernel give way without that."""
+        return not self.sharded and super()._give_way(error)
+
+    def _all_row_losses(self, rows: Sequence[Row], precision: str) -> list[Tensor]:
+        each = torch.zeros(sum(row.targets for row in rows), device=self.device)
         by_row = list(each.split([row.targets for row in rows]))
-        forward, self._forward = self._forward, self.model  # DDP has no part in a pass without gradients
-        try:
-            for mine, found in zip(by_row[self._rank :: self._ranks], super()._row_losses(rows), strict=False):
-                mine.copy_(found)
-        finally:
-            self._forward = forward
+        own = super()._all_row_losses(rows, precision)
+        for mine, found in zip(by_row[self._rank :: self.ranks], own, strict=False):
+            mine.copy_(found)
         dist.all_reduce(each)
         return by_row
 
     def _gradient(self, rows: Sequence[Row], weight: float) -> Tensor:
-        weight *= self._ranks  # both kinds of parallelism take the mean over ranks
-        if isinstance(self._forward, DistributedDataParallel):
-            # No collective runs until the rows are done, so one rank can run out of memory and start again alone.
-            with self._forward.no_sync():
-                loss = super()._gradient(rows, weight)
-            self._backward([FILLER], 0)
+        if self.sharded:  # FSDP takes the mean over the ranks
+            loss = super()._gradient(rows, weight * self.ranks) / self.ranks
         else:
+            # No collective runs until the rows are done, so one rank can run out of memory and start again alone.
             loss = super()._gradient(rows, weight)
+            self._add_up_gradients()
         dist.all_reduce(loss)
-        return loss / self._ranks
+        return loss
+
+    def _add_up_gradients(self) -> None:
+        self._scaler.scale(torch.zeros((), device=self.device))  # which starts the scaler of a rank that had no rows
+        for parameter in self.parameters.values():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        for adding in [dist.all_reduce(parameter.grad, async_op=True) for parameter in self.parameters.values()]:
+            adding.wait()
 
     def load(self, weights: Tensor | None = None) -> None:
-        weights = torch.empty(self.size) if weights is None else weights
-        dist.broadcast(weights, 0)
-        super().load(weights)
+        """Rank 0's weights. The others need pass none."""
+        super().load(torch.empty(self.size, device="meta") if weights is None else weights)
 
     def seed(self, number: int) -> None:
-        super().seed(number * self._ranks + self._rank)
+        super().seed(number * self.ranks + self._rank)
 
 
 class Leader(RankLearner):
     """Rank 0's learner, which announces each call before it makes it."""
 
-    def _place(self, data: DataIndex, compute: Compute) -> Callable[..., Any]:
-        _relay(("build", self.spec, data, compute))
-        return super()._place(data, compute)
+    def _built(self, data: DataIndex) -> None:
+        _relay(("build", self.spec, data, self._compute))
 
     def _announce(self, *call: Any) -> None:
         if self.halt.is_set():
@@ -115,6 +143,10 @@ class Leader(RankLearner):
     def _check_halt(self) -> None:
         """A call that has been announced must run to its end."""
 
+    def configure(self, micro_batch: int, compiled: bool) -> None:
+        self._announce("configure", micro_batch, compiled)
+        super().configure(micro_batch, compiled)
+
     def weights(self) -> Tensor:
         self._announce("weights")
         return super().weights()
@@ -123,21 +155,29 @@ class Leader(RankLearner):
         self._announce("load")
         super().load(weights)
 
+    def load_moved(self, weights: Tensor, delta: Tensor, step: float, embeddings: bool = True) -> None:
+        self._announce("load")  # to the others, these are weights like any
+        super().load_moved(weights, delta, step, embeddings)
+
     def memory(self) -> dict[str, Tensor]:
         self._announce("memory")
         return super().memory()
 
     def recall(self, memory: Mapping[str, Tensor]) -> None:
-        self._announce("recall", memory)
+        self._announce("recall", {label: _shape_of(values) for label, values in memory.items()})
         super().recall(memory)
+
+    def rest(self) -> None:
+        self._announce("rest")
+        super().rest()
 
     def seed(self, number: int) -> None:
         self._announce("seed", number)
         super().seed(number)
 
-    def losses(self, rows: Sequence[Row]) -> Losses:
-        self._announce("losses", rows)
-        return super().losses(rows)
+    def losses(self, rows: Sequence[Row], precision: str = "fp32") -> Losses:
+        self._announce("losses", rows, precision)
+        return super().losses(rows, precision)
 
     def step(self, rows: Sequence[Row], number: int, share: float = 1.0) -> Tensor:
         self._announce("step", rows, number, share)

@@ -24,6 +24,7 @@ from template.training.dataset import Dataset
 from template.training.inputs import find_data, pin
 from template.training.job import inner_steps
 from template.training.ranks import make_learner
+from template.training.tuning import tune
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class Solo:
         if not about.spec.same_run(spec) or about.state_hash:
             raise WaggleError(f"{folder} holds another run. Pass the same --run and --data to resume, or a new --dir.")
         self._learner = make_learner(spec, dataset.index, compute)
+        tune(self._learner, dataset.index, compute)
         self._step = about.round * spec.inner.steps + about.extra_steps
         keep_inputs(Blobs(folder / "blobs"), dataset)
         if last:

@@ -1,0 +1,106 @@
+"""Causal attention within each document of packed rows, with no mask. Tensors are [tokens, heads, width]."""
+
+import inspect
+import logging
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+
+from template.errors import first_line
+
+_FLASH_SHARES_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
+log = logging.getLogger(__name__)
+
+
+def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+    """Keys or values, repeated for each of the heads that share them."""
+    times = query.shape[1] // shared.shape[1]
+    return shared if times == 1 else shared[:, :, None].expand(-1, -1, times, -1).flatten(1, 2)
+
+
+def flash_suits(query: Tensor, value: Tensor, dropout: float) -> bool:
+    width = query.shape[2]
+    return query.dtype != torch.float32 and not dropout and value.shape[2] == width <= 256 and width % 8 == 0
+
+
+def flash(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, scale: float | None) -> Tensor:
+    """All documents in one variable-length kernel, on a GPU. `bounds` is on the device."""
+    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0)}  # which is causal
+    if _FLASH_SHARES_HEADS:
+        options["enable_gqa"] = True
+    else:
+        key, value = _for_each_head(key, query), _for_each_head(value, query)
+    out = varlen_attn(query, key, value, bounds, bounds, longest, longest, **options)
+    assert isinstance(out, Tensor)
+    return out
+
+
+def _in_turn(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float | None, dropout: float = 0.0
+) -> Tensor:
+    if not query.is_cpu:  # a GPU's only fp32 kernel for shared heads makes the whole matrix of scores
+        key, value = _for_each_head(key, query), _for_each_head(value, query)
+    runs = [(len(list(alike)), length) for length, alike in groupby(bounds.diff().tolist())]
+    sizes = [count * length for count, length in runs]
+    options: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": key.shape[1] < query.shape[1]}
+    outs = []
+    for shape, *inputs in zip(runs, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
+        queries, keys, values = (each.unflatten(0, shape).transpose(1, 2) for each in inputs)
+        out = scaled_dot_product_attention(queries, keys, values, is_causal=True, **options)
+        outs.append(out.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outs) if len(outs) > 1 else outs[0]
+
+
+# To torch.compile the loop is one operation, so its graph does not depend on where the documents lie.
+@torch.library.custom_op("waggle::attend", mutates_args=())
+def _attend(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float | None) -> Tensor:
+    return _in_turn(query, key, value, bounds, scale).contiguous()
+
+
+@torch.library.custom_op("waggle::attend_backward", mutates_args=())
+def _attend_backward(
+    outer: Tensor, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float | None
+) -> list[Tensor]:
+    pull_back = torch.func.vjp(lambda *inputs: _in_turn(*inputs, bounds, scale), query, key, value)[1]  # type: ignore[call-arg]
+    return [slope.contiguous() for slope in pull_back(outer)]
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.scale = inputs
+    ctx.save_for_backward(*tensors)
+
+
+_attend.register_fake(lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2]))
+_attend_backward.register_fake(lambda outer, *inputs: [each.new_empty(each.shape) for each in inputs[:3]])
+_attend.register_autograd(
+    lambda ctx, outer: (*_attend_backward(outer, *ctx.saved_tensors, ctx.scale), None, None), setup_context=_remember
+)
+
+
+def in_turn(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float | None, dropout: float) -> Tensor:
+    """One call for each run of documents of one length, on any device. `bounds` is on the host."""
+    if not torch.compiler.is_compiling():
+        return _in_turn(query, key, value, bounds, scale, dropout)
+    if dropout:  # the operation's backward pass would draw it anew
+        return torch.compiler.disable(_in_turn)(query, key, value, bounds, scale, dropout)  # type: ignore[no-any-return]
+    return _attend(query, key, value, bounds, scale)  # type: ignore[no-any-return]
+
+
+def flash_works(device: torch.device) -> bool:
+    """Whether the flash kernel runs on this device, and gives the plain path's results and gradients. Warns if not."""
+    generator, bounds = torch.Generator().manual_seed(0), torch.tensor([0, 1, 70, 256, 300], dtype=torch.int32)
+    inputs = [torch.randn(300, heads, 64, generator=generator).to(device).requires_grad_() for heads in (4, 2, 2)]
+    try:
+        query, key, value = (each.bfloat16() for each in inputs)
+        outs = flash(query, key, value, bounds.to(device), 256, None), _in_turn(*inputs, bounds, None)  # type: ignore[call-arg]
+        fast, plain = ([out.float(), *torch.autograd.grad(out.float().square().sum(), inputs)] for out in outs)
+        if any(not (one - other).norm() < 0.05 * other.norm() for one, other in zip(fast, plain, strict=True)):
+            raise RuntimeError("it gave wrong results")
+    except (RuntimeError, TypeError) as error:
+        log.warning("Going on without flash attention, which failed its trial: %s", first_line(error))
+        return False
+    return True
