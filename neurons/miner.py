@@ -19,7 +19,6 @@ from template.report.journal import SCORES_FILE, append_lines
 from template.swarm.precedence import Precedence
 from template.tasks import together
 from template.training.job import Strategy, Update, train
-from template.training.ranks import rank_count
 
 log = logging.getLogger("neurons.miner")
 
@@ -37,6 +36,8 @@ class Miner:
             log.warning("No public address was found, so this miner only calls out. Set --axon.external_ip to reduce.")
         self.follower = await Follower.join(self.node)
         self.trainer = Trainer(self.follower, self.strategy)
+        if not (self.node.settings.batch or self.node.settings.auxiliary):
+            await self.trainer.pacer()  # so that the first round does not pay for the timing
         with self.follower.saving_on_exit():
             async for round_ in self.follower.rounds():
                 await self.play(round_)
@@ -80,8 +81,8 @@ class Miner:
 
     async def train(self, round_: Round) -> Update:
         node, run = self.node, self.follower.run
-        batch = node.settings.batch or min(run.spec.inner.batch * rank_count(), run.spec.inner.max_batch)
-        if batch > run.spec.inner.max_batch:
+        batch = node.settings.batch
+        if batch and batch > run.spec.inner.max_batch:
             raise WaggleError(f"--neuron.batch is {batch}, and the run allows {run.spec.inner.max_batch}. Lower it.")
         receipt = self.receipts[-1] if self.receipts else None
         with node.phases.timing("train"):

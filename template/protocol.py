@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 import base58
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError, model_validator
@@ -60,7 +60,8 @@ class Message(Record):
             return cls.model_validate_json(data)
         except ValidationError as error:
             if any(problem["loc"] == ("version",) for problem in error.errors()):
-                raise BadMessage(f"the {what} is not of version {VERSION}; one side must upgrade Waggle") from error
+                known = " or ".join(map(str, get_args(cls.model_fields["version"].annotation)))
+                raise BadMessage(f"the {what} is not of version {known}; one side must upgrade Waggle") from error
             raise BadMessage(f"the {what} is malformed: {describe(error)}") from error
 
 
@@ -281,8 +282,12 @@ class Verdict(StrEnum):
 
 
 class Receipt(Signed):
-    """One miner's line in a round's score log. Signals are None where nothing was measured."""
+    """One miner's line in a round's score log. Signals are None where nothing was measured.
 
+    Version 2 adds the `precision` of the signals. Those of version 1 were all measured in fp32.
+    """
+
+    version: Literal[1, 2] = 1  # type: ignore[assignment]
     run: Digest
     round: Count
     uid: Uid
@@ -302,6 +307,11 @@ class Receipt(Signed):
     mean_work: float
     proven: bool
     weight: float = Field(ge=0, le=1)
+    precision: Literal["fp32", "fp16", "bf16"] | None = Field(None, exclude_if=lambda precision: precision is None)
+
+    def as_version_1(self, sign: Sign) -> Self:
+        """For a node of 0.1.0, which refuses a field that it does not know."""
+        return self.model_copy(update={"version": 1, "precision": None}).signed(sign)
 
 
 class Tally(Signed):
@@ -327,9 +337,13 @@ class Tally(Signed):
 
 
 class Request(Message):
-    """The one message that opens a stream: a greeting, a blob, a receipt, a charter, or a port to test."""
+    """The one message that opens a stream: a greeting, a blob, a receipt, a charter, or a port to test.
+
+    Version 2 differs only in that its sender can read a receipt of version 2.
+    """
 
     MAX_BYTES = 2 * Charter.MAX_BYTES + 256
+    version: Literal[1, 2] = 1  # type: ignore[assignment]
     hello: Binding | None = None
     charter: str | None = None  # the owner's offer to a validator, as it was signed
     blob: Digest | None = None

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from template.averaging.workspace import CPU
 from template.errors import BadMessage
 
 
@@ -51,10 +52,16 @@ class Codec(ABC):
         return self.add(out.zero_(), data, 1.0, seed)
 
     def reduce(
-        self, parts: Iterable[bytes], scales: Sequence[float], count: int, into: "Codec", seed: str = ""
+        self,
+        parts: Iterable[bytes],
+        scales: Sequence[float],
+        count: int,
+        into: "Codec",
+        seed: str = "",
+        device: torch.device = CPU,
     ) -> bytes:
         """The sum of the parts times their scales, added in order, as `into` encodes it. Raises BadMessage."""
-        total = torch.zeros(count)
+        total = torch.zeros(count, device=device)
         for data, scale in zip(parts, scales, strict=True):
             self.add(total, data, scale, seed)
         return into.encode(total, seed)

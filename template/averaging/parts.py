@@ -13,6 +13,7 @@ from template import spec
 from template.averaging.codecs import Codec, Dense
 from template.averaging.quant import Quant
 from template.averaging.sparse import Slice, TopK
+from template.averaging.workspace import CPU, Workspace
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -24,11 +25,11 @@ def workers() -> int:
     return min(MOST_THREADS, torch.get_num_threads())
 
 
-def across(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """The results of `work` on each item, in order."""
+def across(work: Callable[[T], R], items: Iterable[T], *, hashing: bool = False) -> list[R]:
+    """The results of `work` on each item, in order. Memory does not limit `hashing`, so that gets every thread."""
     if workers() == 1:
         return list(map(work, items))
-    with ThreadPoolExecutor(workers()) as pool:
+    with ThreadPoolExecutor(torch.get_num_threads() if hashing else workers()) as pool:
         return list(pool.map(work, items))
 
 
@@ -44,8 +45,9 @@ def make_codec(choice: spec.Codec) -> Codec:
 class Layout:
     """The ranges and codecs of a run whose state has `size` weights. Decoding raises BadMessage."""
 
-    def __init__(self, codecs: spec.Codecs, size: int) -> None:
+    def __init__(self, codecs: spec.Codecs, size: int, workspace: Workspace | None = None) -> None:
         self.size, self._round = size, 0
+        self.workspace = workspace or Workspace()
         self.ranges = [slice(at, min(at + codecs.part_size, size)) for at in range(0, size, codecs.part_size)]
         self.counts = [part.stop - part.start for part in self.ranges]
         self.update = make_codec(codecs.update)
@@ -72,18 +74,21 @@ class Layout:
     def update_norm(self, parts: Iterable[bytes]) -> float:
         return math.hypot(*(self.part_norm(index, data) for index, data in zip(range(len(self)), parts, strict=True)))
 
-    def average_part(self, index: int, data: bytes) -> Tensor:
-        return self.average.decode(data, self.counts[index], self._seed(index))
+    def average_part(self, index: int, data: bytes, device: torch.device = CPU) -> Tensor:
+        self.average.check_size(data, self.counts[index])
+        return self.average.fill(torch.empty(self.counts[index], device=device), data, self._seed(index))
 
-    def decode_update(self, parts: Iterable[bytes]) -> Tensor:
-        delta = torch.empty(self.size)
+    def decode_update(self, parts: Iterable[bytes], device: torch.device = CPU) -> Tensor:
+        """Only the packed bytes go to `device`."""
+        delta = torch.empty(self.size, device=device)
         for index, (part, data) in enumerate(zip(self.ranges, parts, strict=True)):
             self.update.fill(delta[part], data, self._seed(index))
         return delta
 
     def reduce(self, index: int, parts: Iterable[bytes], scales: Sequence[float]) -> bytes:
         """Encode the sum of every member's part `index` times its scale, added in roster order."""
-        return self.update.reduce(parts, scales, self.counts[index], self.average, self._seed(index))
+        inputs = list(parts), scales, self.counts[index], self.average, self._seed(index)
+        return self.workspace.attempt(lambda device: self.update.reduce(*inputs, device))
 
     def reduce_all(self, updates: Sequence[Callable[[int], bytes]], scales: Sequence[float]) -> list[bytes]:
         """Every averaged part. Each of `updates` reads one member's part by its index."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from template.averaging.codecs import Codec, finite, from_bytes, pack, row_sums, rows_of, to_bytes, unpack
+from template.averaging.workspace import CPU
 
 BLOCK = 64
 
@@ -28,8 +29,8 @@ def _kernels_for(values: Tensor) -> ctypes.CDLL | None:
     return KERNELS if fits else None
 
 
-def _spacing(data: bytes, blocks: int) -> Tensor:
-    return from_bytes(data[: 2 * blocks], torch.bfloat16).float()
+def _spacing(data: bytes, blocks: int, device: torch.device = CPU) -> Tensor:
+    return from_bytes(data[: 2 * blocks], torch.bfloat16).to(device).float()
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Quant(Codec):
             kernels.quant_add(total.data_ptr(), False, blocks, self.bits, data, scale)
             return total
         levels = unpack(data[2 * blocks :], self.bits, total.device).view(blocks, BLOCK).float().sub_(half - 0.5)
-        levels.mul_(_spacing(data, blocks).to(total.device)[:, None])
+        levels.mul_(_spacing(data, blocks, total.device)[:, None])
         return total.add_(levels.mul_(scale).view(-1)[: len(total)])
 
     def fill(self, out: Tensor, data: bytes, seed: str = "") -> Tensor:
@@ -83,9 +84,17 @@ class Quant(Codec):
         kernels.quant_add(out.data_ptr(), True, self._blocks(data, len(out)), self.bits, data, 1.0)
         return out
 
-    def reduce(self, parts: Iterable[bytes], scales: Sequence[float], count: int, into: Codec, seed: str = "") -> bytes:
-        if KERNELS is None or count % BLOCK or not isinstance(into, Quant):
-            return super().reduce(parts, scales, count, into, seed)
+    def reduce(
+        self,
+        parts: Iterable[bytes],
+        scales: Sequence[float],
+        count: int,
+        into: Codec,
+        seed: str = "",
+        device: torch.device = CPU,
+    ) -> bytes:
+        if KERNELS is None or count % BLOCK or not isinstance(into, Quant) or device != CPU:
+            return super().reduce(parts, scales, count, into, seed, device)
         sound = [data for data, _ in zip(parts, scales, strict=True) if self._blocks(data, count)]
         arrays = (c_char_p * len(sound))(*sound), (c_float * len(sound))(*scales)
         out = ctypes.create_string_buffer(into.size(count))

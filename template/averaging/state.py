@@ -1,9 +1,10 @@
 """The state that all nodes share, and the exact outer step."""
 
 import hashlib
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Self
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from template.averaging.codecs import from_bytes, to_bytes
 from template.averaging.parts import Layout, across
+from template.averaging.workspace import CPU
 from template.errors import BadMessage
 from template.protocol import StateIndex
 from template.spec import Outer
@@ -25,13 +27,32 @@ def _digest(weights: Tensor, momentum: Tensor) -> str:
     return digest.hexdigest()
 
 
+def _part_bytes(weights: Tensor, momentum: Tensor) -> bytes:
+    return to_bytes(weights) + to_bytes(momentum)
+
+
+Vectors = tuple[Tensor, Tensor]  # weights and momentum
+
+
+@dataclass
+class _Known:
+    """What has been worked out about a state, by the step that made it or since."""
+
+    index: StateIndex | None = None
+    on_device: Vectors | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class State:
-    """Flat fp32 weights and outer momentum, on the CPU. Never changed in place, so its hash holds."""
+    """Flat fp32 weights and outer momentum. Never changed in place, so its hash holds.
+
+    They lie on the CPU, where they are hashed, served and saved. The layout's workspace keeps a copy to work on.
+    """
 
     layout: Layout
     weights: Tensor
     momentum: Tensor
+    _known: _Known = field(default_factory=_Known, init=False, repr=False)
 
     @classmethod
     def at_rest(cls, layout: Layout, weights: Tensor) -> Self:
@@ -47,13 +68,32 @@ class State:
             weights[part], momentum[part] = values[:count], values[count:]
         return cls(layout, weights, momentum)
 
-    def parts(self) -> Iterator[bytes]:
-        for part in self.layout.ranges:
-            yield to_bytes(self.weights[part]) + to_bytes(self.momentum[part])
+    def part_readers(self) -> list[Callable[[], bytes]]:
+        """For each part, a function that gives its bytes. They keep no memory on the device alive."""
+        return [partial(_part_bytes, self.weights[part], self.momentum[part]) for part in self.layout.ranges]
 
-    @cached_property
+    def parts(self) -> Iterator[bytes]:
+        return (read() for read in self.part_readers())
+
+    def in_workspace(self) -> Vectors:
+        """The weights and momentum where the layout works. They go to a device once, and stay there."""
+
+        def on(device: torch.device) -> Vectors:
+            if device == CPU:
+                self._known.on_device = None
+                return self.weights, self.momentum
+            if self._known.on_device is None:
+                self._known.on_device = self.weights.to(device), self.momentum.to(device)
+            return self._known.on_device
+
+        return self.layout.workspace.attempt(on)
+
+    @property
     def index(self) -> StateIndex:
-        return StateIndex(parts=across(lambda at: _digest(self.weights[at], self.momentum[at]), self.layout.ranges))
+        if self._known.index is None:
+            digests = across(lambda at: _digest(self.weights[at], self.momentum[at]), self.layout.ranges, hashing=True)
+            self._known.index = StateIndex(parts=digests)
+        return self._known.index
 
     @cached_property
     def hash(self) -> str:
@@ -62,8 +102,7 @@ class State:
     def step(self, averaged: Iterable[bytes], outer: Outer, round_number: int) -> "State":
         """The state after one Nesterov step along that round's averaged parts."""
         step = Step(self, outer, round_number)
-        for index, data in zip(range(len(self.layout)), averaged, strict=True):
-            step.take(index, data)
+        across(lambda part: step.take(*part), zip(range(len(self.layout)), averaged, strict=True))
         return step.state()
 
     def halted(self) -> "State":
@@ -72,22 +111,48 @@ class State:
 
 
 class Step:
-    """One Nesterov step, taken part by part as they arrive: in any order, and from any thread."""
+    """One Nesterov step, taken part by part as they arrive: in any order, and from any thread.
+
+    Each part is hashed as soon as it has been stepped, while others are on their way or on the device.
+    """
 
     def __init__(self, before: State, outer: Outer, round_number: int) -> None:
         self._before, self._outer, self._layout = before, outer, before.layout.at(round_number)
-        self._weights, self._momentum = torch.empty_like(before.weights), torch.empty_like(before.momentum)
-        self._left = set(range(len(self._layout)))
+        self._after = State(before.layout, torch.empty_like(before.weights), torch.empty_like(before.momentum))
+        self._digests: dict[int, str] = {}
+        self._preparing = threading.Lock()
+
+    def _vectors(self, device: torch.device) -> tuple[Vectors, Vectors]:
+        """Those before the step and after it."""
+        before, after = self._before, self._after
+        if device == CPU:
+            return (before.weights, before.momentum), (after.weights, after.momentum)
+        with self._preparing:
+            weights, momentum = before.in_workspace()
+            if after._known.on_device is None:
+                after._known.on_device = torch.empty_like(weights), torch.empty_like(momentum)
+            return (weights, momentum), after._known.on_device
+
+    def _move(self, index: int, data: bytes, device: torch.device) -> None:
+        part, outer = self._layout.ranges[index], self._outer
+        (old_weights, old_momentum), (new_weights, new_momentum) = self._vectors(device)
+        delta = self._layout.average_part(index, data, device)
+        momentum = torch.mul(old_momentum[part], outer.momentum, out=new_momentum[part]).add_(delta)
+        move = torch.mul(momentum, outer.momentum, out=new_weights[part]).add_(delta).mul_(outer.lr)
+        weights = torch.sub(old_weights[part], move, out=move)
+        if device != CPU:
+            self._after.weights[part].copy_(weights)
+            self._after.momentum[part].copy_(momentum)
 
     def take(self, index: int, data: bytes) -> None:
         """Raises BadMessage."""
-        part, before, outer = self._layout.ranges[index], self._before, self._outer
-        delta = self._layout.average_part(index, data)
-        momentum = torch.mul(before.momentum[part], outer.momentum, out=self._momentum[part]).add_(delta)
-        move = torch.mul(momentum, outer.momentum, out=self._weights[part]).add_(delta).mul_(outer.lr)
-        torch.sub(before.weights[part], move, out=move)
-        self._left.remove(index)
+        part = self._layout.ranges[index]
+        self._layout.workspace.attempt(partial(self._move, index, data))
+        self._digests[index] = _digest(self._after.weights[part], self._after.momentum[part])
 
     def state(self) -> State:
-        assert not self._left, "a part of the step is missing"
-        return State(self._before.layout, self._weights, self._momentum)
+        assert len(self._digests) == len(self._layout), "a part of the step is missing"
+        self._after._known.index = StateIndex(parts=[self._digests[index] for index in range(len(self._layout))])
+        if self._layout.workspace.device == CPU:  # if it gave way in the middle, the device lacks some parts
+            self._after._known.on_device = None
+        return self._after

@@ -1,21 +1,29 @@
 """One round's judgement: from revealed updates to verdicts, standings, a roster and the next state."""
 
+import logging
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+import torch
+from torch import Tensor
+
 from template.averaging.parts import Layout
 from template.averaging.state import State
-from template.errors import Setback
+from template.averaging.workspace import CPU
+from template.errors import Setback, first_line
 from template.incentive.screen import Refusal, checked_norm
 from template.incentive.signals import NOISE_ERRORS, Estimate, Probe, Signals, improvement
 from template.incentive.standings import Evidence, Standing, Standings, Yardstick
 from template.metagraph import Neuron
 from template.protocol import Manifest, Verdict
 from template.training.dataset import Dataset, RowId
+from template.training.devices import free_memory
 from template.training.learner import Learner, Losses
 
 LEAST_COSINE = -0.1  # with the reference, of an update that is merged
+PASS_BYTES = 3 << 30  # of a device's memory, for a forward pass and its logits
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,7 @@ class Measured:
     reference_gain: Estimate
     submissions: dict[int, Submission]  # those that are well formed
     scales: dict[int, float]  # that bring each of them to the reference's norm
+    precision: str = "fp32"  # the fastest that the round's signals allow
 
 
 @dataclass(frozen=True)
@@ -133,37 +142,74 @@ def _hold(findings: Mapping[int, Finding], but: Container[int]) -> None:
             finding.refuse(Verdict.HELD, "its update passed, but the average with it raised the loss")
 
 
+def _dot(one: Tensor, other: Tensor, layout: Layout) -> float:
+    """Part by part, since a GPU's routine takes at most 2³¹ values."""
+    return float(torch.stack([one[part] @ other[part] for part in layout.ranges]).sum())
+
+
 class Judge:
+    """Tests a round's updates on the learner's device, and chooses the step that the round takes."""
+
     def __init__(self, learner: Learner, dataset: Dataset) -> None:
         self._learner, self._dataset, self._spec = learner, dataset, learner.spec
-        self._by_hash: dict[str, Losses] = {}
+        self._validated: dict[tuple[str, str], Losses] = {}  # the latest, by state hash and precision
 
-    def validate(self, state: State) -> Losses:
+    def validate(self, state: State, precision: str = "fp32") -> Losses:
         """The state's losses on the validation rows."""
-        if state.hash not in self._by_hash:
-            self._learner.load(state.weights)
+        if (key := (state.hash, precision)) not in self._validated:
+            self._learner.load(state.in_workspace()[0])
             rows = self._dataset.held_out(self._dataset.index.validation, self._spec.scoring.validation_rows)
-            self._by_hash = dict(list(self._by_hash.items())[-3:]) | {state.hash: self._learner.losses(rows)}
-        return self._by_hash[state.hash]
+            self._validated = dict(list(self._validated.items())[-5:]) | {key: self._learner.losses(rows, precision)}
+        return self._validated[key]
 
-    def measure(self, case: Case) -> Measured:
-        """Raises Setback if there is no sound reference, which leaves the state and standings as they are."""
-        state, layout, findings = case.state, case.layout, {uid: Finding() for uid in case.entries}
-        submissions = self._screen(layout, case.entries, findings)
+    def measure(self, case: Case, with_work: Container[int] = ()) -> Measured:
+        """Raises Setback if there is no sound reference, which leaves the state and standings as they are.
+
+        The UIDs `with_work` have theirs measured even if they gain too little.
+        """
+        findings = {uid: Finding() for uid in case.entries}
+        submissions = self._screen(case.layout, case.entries, findings)
         try:
-            norm = checked_norm(case.reference, layout, self._spec.inner)
+            norm = checked_norm(case.reference, case.layout, self._spec.inner)
         except Refusal as refusal:  # as when the learning rate has run down to zero
             raise Setback(f"the validator cannot measure against its own training: {refusal.reason}") from refusal
         scales = {uid: norm / finding.norm for uid, finding in findings.items() if finding.norm}
         if not submissions:
             return Measured(findings, Estimate(0.0, 0.0), submissions, scales)
-        reference = layout.decode_update(case.reference)
-        probe = Probe(self._learner, self._dataset, state.weights, reference, case.seed)
-        for uid, submission in submissions.items():
-            delta = layout.decode_update(map(submission.part, range(len(layout))))
-            findings[uid].signals = probe.measure(delta.mul_(scales[uid]), submission.claimed)
-            findings[uid].cosine = float(delta @ reference) / norm**2
-        return Measured(findings, probe.reference_gain, submissions, scales)
+
+        def measure_on(device: torch.device) -> Measured:
+            layout, weights = case.layout, case.state.in_workspace()[0].to(device)
+            reference = layout.decode_update(case.reference, device)
+            probe = Probe(self._learner, self._dataset, weights, reference, case.seed)
+            for uid, submission in submissions.items():
+                delta = layout.decode_update(map(submission.part, range(len(layout))), device).mul_(scales[uid])
+                findings[uid].signals = probe.measure(delta, submission.claimed, uid in with_work)
+                findings[uid].cosine = _dot(delta, reference, layout) / norm**2
+                del delta  # before the next takes as much memory again
+            return Measured(findings, probe.reference_gain, submissions, scales, probe.precision)
+
+        if (device := self._screening_device(case.state)) != CPU:
+            try:
+                return measure_on(device)
+            except RuntimeError as error:
+                log.warning("Decoding this round's updates on the CPU, as %s failed: %s", device, first_line(error))
+        return measure_on(CPU)
+
+    def _screening_device(self, state: State) -> torch.device:
+        """The learner's, if the weights, the reference and one update fit there once it has forgotten its training."""
+        learner = self._learner
+        if learner.device.type == "cpu":
+            return CPU
+        learner.rest()
+        vectors = 3 if state.layout.workspace.device == CPU else 2
+        fits = free_memory(learner.device) >= vectors * state.weights.nbytes + PASS_BYTES
+        return learner.device if fits else CPU
+
+    def _fall(self, before: State, after: State, precision: str) -> tuple[Estimate, float]:
+        """The fall in held-out loss, and the loss after it. An overflow in 16 bits is not held against the step."""
+        losses = self.validate(before, precision), self.validate(after, precision)
+        fall = Estimate.of(improvement(*losses))
+        return (fall, losses[1].mean) if fall.finite or precision == "fp32" else self._fall(before, after, "fp32")
 
     def judge(self, case: Case, standings: Standings) -> Judgement:
         state, measured = case.state, self.measure(case)
@@ -179,10 +225,11 @@ class Judge:
             roster = {uid: scales[uid] * standing[uid].merge_weight / total for uid in members}
             averaged = case.layout.reduce_all([submissions[uid].part for uid in roster], list(roster.values()))
             stepped = state.step(averaged, self._spec.outer, case.round)
-            fall = Estimate.of(improvement(self.validate(state), self.validate(stepped)))
+            fall, loss = self._fall(state, stepped, measured.precision)
             if fall.finite and fall.value >= -NOISE_ERRORS * fall.error:
                 _hold(findings, but=roster)
-                return Judgement(findings, gain, standings, stepped, self.validate(stepped).mean, roster, averaged)
+                return Judgement(findings, gain, standings, stepped, loss, roster, averaged)
+            del stepped  # before the next attempt takes as much memory again
         _hold(findings, but=())
         return Judgement(findings, gain, standings, state.halted(), self.validate(state).mean)
 

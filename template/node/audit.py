@@ -13,10 +13,11 @@ from template.averaging.state import State
 from template.chain.keys import verify
 from template.errors import BadMessage, WaggleError
 from template.incentive.judge import Case, Finding, Judge, Submission, weigh
-from template.incentive.signals import Estimate, Signals
+from template.incentive.signals import Estimate, Signals, least_gain
 from template.incentive.standings import Standings
 from template.metagraph import Neuron
-from template.protocol import Charter, DataIndex, Manifest, Receipt, Seal, Signed, StateIndex, Tally, Verdict
+from template.node.replay import Replay
+from template.protocol import Charter, DataIndex, Manifest, Receipt, Seal, Signed, Tally, Verdict
 from template.report.journal import read_events, read_receipts
 from template.settings import Compute
 from template.storage.blobs import PUBLIC, Blobs
@@ -25,7 +26,8 @@ from template.training.dataset import SHARD_FOLDER, Dataset
 from template.training.inputs import located
 from template.training.learner import Learner
 
-TOLERANCE = 0.05  # standard errors by which another device may measure differently
+TOLERANCE = 0.05  # standard errors by which another device may measure differently in fp32
+HALF_TOLERANCE = 0.25  # and by which a receipt in 16 bits may differ from fp32, in which every audit measures
 M = TypeVar("M", bound=Signed)
 Receipts = Mapping[int, Receipt]  # one round's, by UID
 
@@ -42,7 +44,9 @@ class Fault:
 
 def _signals(receipt: Receipt) -> Signals | None:
     work = None if receipt.work is None else Estimate(receipt.work, receipt.work_error or 0)
-    return None if receipt.gain is None else Signals(Estimate(receipt.gain, receipt.gain_error or 0), work)
+    if receipt.gain is None:
+        return None
+    return Signals(Estimate(receipt.gain, receipt.gain_error or 0), work, receipt.precision or "fp32")
 
 
 def _miners(receipts: Receipts) -> list[Neuron]:
@@ -71,7 +75,8 @@ class Audit:
         for receipt in (receipt for receipt in receipts if receipt.run == run):
             if self._receipts[receipt.round].setdefault(receipt.uid, receipt) != receipt:
                 self._repeated.append(Fault(receipt.round, receipt.uid, "the log has two receipts that differ"))
-        self._compute, self._charter = compute, ""
+        self._compute = compute.model_copy(update={"score_precision": "fp32"})
+        self._charter = ""
         self._model = compute.model or (joins[-1]["model"] and Path(joins[-1]["model"]))
         if shards := data or joins[-1]["data"]:
             Dataset.open(Path(shards))
@@ -87,6 +92,7 @@ class Audit:
         self._dataset = Dataset(DataIndex.decode(self._blobs.get(charter.data)), lambda b: self._blobs.get(b.digest))
         learner = Learner(self._spec, self._dataset.index, self._compute)
         self._judge, self._layout = Judge(learner, self._dataset), Layout(self._spec.codec, learner.size)
+        self._replay = Replay(self._blobs, self._seals, self._spec, self._layout)
 
     def _public(self, kind: type[M]) -> Iterator[M]:
         for path in (self._blobs.folder / PUBLIC).glob("[0-9a-f]*"):
@@ -122,8 +128,15 @@ class Audit:
         if tally.charter != self._charter:
             self._work_under(tally.charter)
         yield from self._check_weights(tally, receipts)
-        if tally.base in self._blobs and all(digest in self._blobs for digest in tally.reference):
-            yield from self._measure_again(tally, receipts)
+        if not all(digest in self._blobs for digest in tally.reference):
+            return
+        try:
+            state = self._replay.to(tally.base)
+        except BadMessage as error:
+            yield Fault(number, None, f"its base state cannot be replayed: {error}")
+            return
+        if state is not None:
+            yield from self._measure_again(tally, receipts, state)
             self.measured.append(number)
 
     def _check_weights(self, tally: Tally, receipts: Receipts) -> Iterator[Fault]:
@@ -136,7 +149,7 @@ class Audit:
             if not math.isclose(share, receipts[uid].weight, abs_tol=1e-9):
                 yield Fault(tally.round, uid, f"its weight is {receipts[uid].weight:.6f}; the signals give {share:.6f}")
 
-    def _measure_again(self, tally: Tally, receipts: Receipts) -> Iterator[Fault]:
+    def _measure_again(self, tally: Tally, receipts: Receipts, state: State) -> Iterator[Fault]:
         blobs, entries = self._blobs, {}
         for uid, receipt in receipts.items():
             if (raw := blobs.find(receipt.manifest or "")) is None or _signals(receipt) is None:
@@ -148,14 +161,14 @@ class Audit:
                 yield Fault(tally.round, uid, "its receipt names an update that its hotkey did not send in that round")
             stream = self._dataset.stream(self._spec, tally.rows_hash, manifest.signer, tally.round)
             entries[uid] = Submission.of(manifest, stream, blobs.get)
-        state = State.assemble(self._layout, StateIndex.decode(blobs.get(tally.base)), blobs.get)
         case = Case(tally.round, state, _miners(receipts), entries, list(map(blobs.get, tally.reference)), tally.seed)
-        measured = self._judge.measure(case)
-        if entries and not _close(measured.reference_gain, Estimate(*tally.reference_gain)):
+        stated = {uid: signals for uid in entries if (signals := _signals(receipts[uid]))}
+        measured = self._judge.measure(case, with_work=[uid for uid in stated if stated[uid].work])
+        reference, loosest = measured.reference_gain, max(map(_tolerance, stated.values()), default=TOLERANCE)
+        if entries and not _close(reference, Estimate(*tally.reference_gain), loosest):
             yield Fault(tally.round, None, "the reference's gain measures differently")
         for uid, finding in measured.findings.items():
-            stated, found = _signals(receipts[uid]), finding.signals
-            if not (stated and found and _close(stated.gain, found.gain) and _close(stated.work, found.work)):
+            if not (finding.signals and _agree(stated[uid], finding.signals, reference)):
                 yield Fault(tally.round, uid, "its gain or work measures differently from its receipt")
         for seal in self._seals.values():
             if (seal.signer, seal.round) == (self._signer, tally.round):
@@ -176,7 +189,21 @@ class Audit:
                 yield Fault(seal.round, None, "the scored updates do not average to the sealed state")
 
 
-def _close(one: Estimate | None, other: Estimate | None) -> bool:
-    if one is None or other is None:
-        return one is other
-    return max(abs(one.value - other.value), abs(one.error - other.error)) <= TOLERANCE * min(one.error, other.error)
+def _tolerance(stated: Signals) -> float:
+    return TOLERANCE if stated.precision == "fp32" else HALF_TOLERANCE
+
+
+def _close(one: Estimate, other: Estimate, tolerance: float) -> bool:
+    return max(abs(one.value - other.value), abs(one.error - other.error)) <= tolerance * min(one.error, other.error)
+
+
+def _agree(stated: Signals, found: Signals, reference: Estimate) -> bool:
+    """A gain at the very edge of what has its work measured may have fallen on either side of it."""
+    tolerance = _tolerance(stated)
+    # `least_gain` moves with the reference's gain, and with up to five times its error.
+    edge, above = tolerance * (found.gain.error + 6 * reference.error), found.gain.value - least_gain(reference)
+    if not _close(stated.gain, found.gain, tolerance):
+        return False
+    if stated.work is None:
+        return above <= edge
+    return above >= -edge and found.work is not None and _close(stated.work, found.work, tolerance)

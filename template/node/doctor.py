@@ -12,13 +12,13 @@ import psutil
 from rich.filesize import decimal
 
 from template import __version__, consensus
-from template.averaging.parts import Layout
 from template.averaging.state import BYTES_PER_VALUE
 from template.chain.client import Chain
 from template.chain.keys import open_wallet
 from template.errors import BadMessage, Setback, WaggleError
 from template.node.enquiry import Visit
 from template.node.needs import STATES_HELD, Pace, disk_bytes
+from template.node.placing import settle_in
 from template.protocol import Request
 from template.settings import Settings, host_of
 from template.storage.bucket import Bucket
@@ -109,14 +109,12 @@ class Doctor:
         if self._batch > spec.inner.max_batch:
             return "fail", f"--neuron.batch is {self._batch}, and the run allows {spec.inner.max_batch}. Lower it."
         learner = await asyncio.to_thread(Learner, spec, self._data, settings)
+        self._layout = await asyncio.to_thread(settle_in, learner, self._data, settings)
         self._pace = await asyncio.to_thread(Pace.measure, learner, self._data, self._batch)
-        self._layout = Layout(spec.codec, learner.size)
         if (needed := int(STATES_HELD * BYTES_PER_VALUE * learner.size)) > psutil.virtual_memory().available:
             return "fail", f"The shared state needs {decimal(needed)} of memory beside the model. Free or add some."
-        return (
-            "ok",
-            f"{learner.size:,} weights train on {device_name(learner.device)}, {learner.micro_batch} rows at once.",
-        )
+        how = f"in {learner.precision}{', compiled' * learner.compiled}, {learner.micro_batch} rows at once"
+        return "ok", f"{learner.size:,} weights train on {device_name(learner.device)}, {how}."
 
     @property
     def _updates(self) -> int:
@@ -126,7 +124,7 @@ class Doctor:
         spec, block = self._charter.spec, self._client.block_time
         training, screening = self._pace.step * spec.inner.steps, self._pace.screening(spec, self._updates)
         phase, round_ = (spec.timing.train - consensus.COMMIT_MARGIN) * block, spec.timing.blocks * block
-        room, faster = round_ if not self._validating else phase, "Try --neuron.precision bf16, or a faster device."
+        room, faster = round_ if not self._validating else phase, "Use a faster device, or several."
         said = f"A round's training takes {training:.1f} s of {room:.0f} s."
         if training > room:
             return "fail", f"{said} {faster}"
@@ -134,7 +132,7 @@ class Doctor:
             room = (spec.timing.screen - consensus.COMMIT_MARGIN) * block
             said += f" Screening {self._updates} updates takes {screening:.1f} s of {room:.0f} s."
             return ("fail", f"{said} Use a faster device.") if screening > room else ("ok", said)
-        if training < phase / 2 and self._batch < spec.inner.max_batch:
+        if self._settings.batch and training < phase / 2 and self._batch < spec.inner.max_batch:
             said += f" A larger --neuron.batch, up to {spec.inner.max_batch}, would earn more."
         return "ok", said
 

@@ -79,7 +79,7 @@ class Visit:
 
     async def _receipt(self, claim: Claim, number: int, uid: int) -> Receipt | None:
         try:
-            body = await self.ask(claim.peer, Request(receipt=(number, uid)), Receipt.MAX_BYTES)
+            body = await self.ask(claim.peer, Request(version=2, receipt=(number, uid)), Receipt.MAX_BYTES)
         except Missing:
             return None
         receipt = Receipt.decode(body).verified(verify, claim.neuron.hotkey)

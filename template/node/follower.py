@@ -17,10 +17,9 @@ from template.node.keeper import Keeper
 from template.node.node import Node, surviving
 from template.node.run import Run, validator_peers
 from template.node.seals import fetch_seal, holders, open_run
-from template.node.states import CatchUp, as_sealed, check_shape, store_state
+from template.node.states import CatchUp, as_sealed, check_shape
 from template.protocol import Peer, Seal
 from template.report.journal import write_event
-from template.storage.blobs import round_shelf
 from template.swarm.allreduce import AllReduce
 
 ORPHAN_ROUNDS = 3  # after which a seal that no one can supply is given up
@@ -63,8 +62,7 @@ class Follower:
         node.phases.take()
         log.info("Joined run %s after round %d, at state %s", run.spec.name, seal.round, state.hash)
         follower = cls(node, validating, run, claim.peer, seal, state)
-        if validating and seal.parent is None:
-            await follower._keeper.anchor(run, seal, state)
+        await follower._keeper.joined(run, seal, state)
         return follower
 
     @property
@@ -135,7 +133,8 @@ class Follower:
         if state is None:
             log.info("Catching up to round %d, sealed by %s", seal.round, claim.peer)
             with node.phases.timing("catch-up"):
-                state = await CatchUp(node, run, holders(node, claim, seal)).to(seal)
+                held = self.state if run is self.run else None
+                state = await CatchUp(node, run, holders(node, claim, seal), held).to(seal)
         self.run, self.sealer, self.seal, self.state = run, claim.peer, seal, state
         await self._keeper.adopted(run, seal, before, state)
 
@@ -163,7 +162,6 @@ class Follower:
         with node.phases.timing("step"):
             state = step.state() if isinstance(step, Step) else step
             await asyncio.to_thread(as_sealed, self.state, state, seal)
-            await asyncio.to_thread(store_state, node.blobs, state, round_shelf(seal.round))
         if self._validating:
             await self._all_reduce.test_reducers()
         return state

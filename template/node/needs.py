@@ -2,20 +2,19 @@
 
 import time
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Self
-
-import numpy as np
 
 from template.averaging.parts import Layout
 from template.averaging.state import BYTES_PER_VALUE
-from template.node.states import step_rounds
+from template.node.anchors import step_rounds
 from template.protocol import DataIndex
 from template.settings import Settings
 from template.spec import Spec
 from template.training.learner import Learner
-from template.training.shards import STARTS, TRAINED, Row
+from template.training.tuning import made_up_rows, rehearse
 
-STATES_HELD = 2.5  # the one in force and the next, and an update
+STATES_HELD = 3  # the one in force and the next, an update, and the best weights
 
 
 @dataclass(frozen=True)
@@ -28,15 +27,13 @@ class Pace:
         """On random rows of the data's mean length, since a hotkey with no UID is sent no shard."""
         per_token = 3 if data.vocab_size <= 1 << 16 else 5  # bytes, with its flags
         mean = sum(shard.size for shard in data.train) // per_token // sum(shard.rows for shard in data.train)
-        length = max(2, min(data.max_length, mean))
-        tokens = np.random.default_rng(0).integers(data.vocab_size, size=(batch, length), dtype=np.int32)
-        rows, times = [Row(row, np.array([STARTS] + [TRAINED] * (length - 1), np.uint8)) for row in tokens], []
-        for _ in range(3):  # the first warms up
-            times.append(time.monotonic())
-            float(learner.step(rows, 0))
-        trained = time.monotonic()
-        learner.losses(rows)
-        return cls((trained - times[1]) / 2, (time.monotonic() - trained) / batch)
+        rows = made_up_rows(data, batch, max(2, min(data.max_length, mean)))
+        _, *steps = (rehearse(learner, rows) for _ in range(3))  # the first warms up
+        precision = next(iter(learner.score_precisions), "fp32")
+        learner.losses(rows, precision)
+        began = time.monotonic()
+        learner.losses(rows, precision)
+        return cls(fmean(steps), (time.monotonic() - began) / batch)
 
     def screening(self, spec: Spec, updates: int) -> float:
         """Seconds for that many updates and the reference, with one check of the step."""
@@ -48,9 +45,9 @@ class Pace:
 
 def disk_bytes(spec: Spec, layout: Layout, data: DataIndex, settings: Settings, updates: int) -> int:
     """The most that a node's folder holds, if it keeps `updates` whole updates of each round."""
-    state, steps = BYTES_PER_VALUE * layout.size, step_rounds(spec)
+    state, steps = BYTES_PER_VALUE * layout.size, step_rounds(spec, settings.keep_rounds)
     update, average = (sum(map(codec.size, layout.counts)) for codec in (layout.update, layout.average))
     checkpoints = spec.rounds // spec.save_every if settings.checkpoints == "all" else settings.checkpoints
     shards = min(settings.cache_mb << 20, sum(shard.size for shard in data.train))
-    states = (settings.keep_rounds + 1) + (checkpoints + 2) + (steps // spec.save_every + 1)  # the last are anchors
+    states = (checkpoints + 2) + (steps // spec.save_every + 2)  # the last are anchors
     return states * state + (settings.keep_rounds + 1) * updates * update + steps * average + shards

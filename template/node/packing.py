@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from template.averaging.parts import Layout
+from template.averaging.parts import Layout, across
 from template.chain.keys import Wallet
 from template.protocol import Manifest, digest_of
 from template.storage.blobs import Blobs, round_shelf
@@ -14,7 +14,7 @@ def pack_update(
 ) -> list[bytes]:
     """Its signed manifest, then its parts."""
     parts = layout.at(number).encode_update(update.delta)
-    digests = tuple(map(digest_of, parts))
+    digests = tuple(across(digest_of, parts, hashing=True))
     manifest = Manifest(
         signer=wallet.hotkey, run=run, round=number, peer_id=peer_id, base=base, rows=update.rows, parts=digests
     )

@@ -8,6 +8,7 @@ from typing import Self
 from template import consensus
 from template.averaging.parts import Layout
 from template.node.node import Node
+from template.node.placing import settle_in
 from template.protocol import Blob, Charter, DataIndex, Peer
 from template.spec import Spec
 from template.storage.blobs import DATA, PUBLIC
@@ -62,4 +63,5 @@ class Run:
         await asyncio.to_thread(keep_inputs, node.blobs, dataset)
         learner = await asyncio.to_thread(make_learner, spec, dataset.index, node.settings)
         learner.halt = node.stopping
-        return cls(charter, spec, dataset, learner, Layout(spec.codec, learner.size))
+        layout = await asyncio.to_thread(settle_in, learner, dataset.index, node.settings)
+        return cls(charter, spec, dataset, learner, layout)

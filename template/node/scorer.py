@@ -142,13 +142,18 @@ class Scorer:
             node.publish([node.blobs.put(books.tally.encode(), PUBLIC)])
             lines = {(receipt.round, receipt.uid): receipt.encode() for receipt in books.receipts}
             append_lines(node.folder / SCORES_FILE, [line for line in lines.values() if line not in logged])
-            since = books.tally.round - RECEIPT_ROUNDS
-            node.server.receipts = {key: line for key, line in node.server.receipts.items() if key[0] > since} | lines
+            since, server = books.tally.round - RECEIPT_ROUNDS, node.server
+            firsts = {(r.round, r.uid): r.as_version_1(node.wallet.sign).encode() for r in books.receipts}
+            server.first_receipts = {
+                key: line for key, line in server.first_receipts.items() if key[0] > since
+            } | firsts
+            server.receipts = {key: line for key, line in server.receipts.items() if key[0] > since} | lines
 
     def _receipt(self, screening: Screening, uid: int, share: float) -> Receipt:
         entry, finding = screening.entries[uid], screening.judgement.findings[uid]
         standing, signals = screening.judgement.standings.of(entry.miner), finding.signals
         return Receipt(
+            version=2,
             signer=screening.tally.signer,
             run=screening.tally.run,
             round=screening.tally.round,
@@ -169,4 +174,5 @@ class Scorer:
             mean_work=standing.work,
             proven=standing.proven,
             weight=share,
+            precision=signals.precision if signals else None,
         )

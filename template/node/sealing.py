@@ -11,13 +11,13 @@ from template.averaging.state import State
 from template.consensus import Round
 from template.errors import Setback
 from template.incentive.judge import Judgement
+from template.node.anchors import PROPOSED, lend_state, store_state
 from template.node.follower import Follower
 from template.node.node import Node
 from template.node.reveal import Entry
 from template.node.run import Run
-from template.node.states import store_state
 from template.protocol import NO_DIGEST, Commitment, Kind, Member, Peer, Seal
-from template.storage.blobs import PUBLIC, round_shelf, step_shelf
+from template.storage.blobs import PUBLIC, step_shelf
 from template.swarm.shares import share_parts
 from template.tasks import together
 
@@ -28,11 +28,19 @@ async def _commit(node: Node, round_number: int, digest: str) -> None:
     await node.chain.commit(node.wallet, Commitment(Kind.SEAL, round_number, node.swarm.peer_id, digest).encode())
 
 
-async def _publish(node: Node, run: Run, state: State, deadline: int | None, **fields: Any) -> None:
-    """Serve the seal and all that it names, and only then commit to it."""
+async def _publish(
+    node: Node, run: Run, state: State, deadline: int | None, replayable: bool = False, **fields: Any
+) -> None:
+    """Serve the seal and all that it names, and only then commit to it.
+
+    A state that is `replayable` from its parent's is not written, since a crash cannot lose it.
+    """
     charter = node.blobs.put(run.charter.encode(), PUBLIC)
     seal = Seal(signer=node.wallet.hotkey, run=run.digest, charter=charter, state_after=state.hash, **fields)
-    await asyncio.to_thread(store_state, node.blobs, state, round_shelf(seal.round))
+    if replayable:
+        lend_state(node.blobs, state, PROPOSED)
+    else:
+        await asyncio.to_thread(store_state, node.blobs, state, step_shelf(seal.round))
     if deadline is not None and await node.chain.block() >= deadline:
         raise Setback(f"screening ran past block {deadline}; this validator needs a faster device")
     digest = node.blobs.put(seal.signed(node.wallet.sign).encode(), PUBLIC)
@@ -60,7 +68,8 @@ async def _seal(follower: Follower, round_: Round, run: Run, state: State, **fie
     if consensus.should_seal(node.metagraph, node.wallet.hotkey, round_.number, share):
         start = round_.end - (round_.number + 1) * run.spec.timing.blocks
         lineage = {"parent": follower.seal.digest, "state_before": follower.state.hash, "round": round_.number}
-        await _publish(node, run, state, round_.seal, start_block=start, **lineage, **fields)
+        replayable = run.charter.digest == follower.seal.charter
+        await _publish(node, run, state, round_.seal, replayable, start_block=start, **lineage, **fields)
 
 
 async def seal_idle_round(follower: Follower, round_: Round, run: Run, state: State) -> None:

@@ -1,4 +1,4 @@
-"""States as blobs, and reaching the state of any seal: after a late start, a restart or a rollback."""
+"""Reaching the state of any seal: after a late start, a restart or a rollback."""
 
 import asyncio
 import logging
@@ -8,32 +8,19 @@ from itertools import pairwise
 
 from template.averaging.state import BYTES_PER_VALUE, State
 from template.errors import BadMessage, Setback
+from template.node.anchors import REPLAY_ROUNDS as REPLAY_ROUNDS
+from template.node.anchors import is_anchor as is_anchor
+from template.node.anchors import step_rounds as step_rounds
+from template.node.anchors import store_state as store_state
 from template.node.node import Node
 from template.node.run import FETCH_BLOCKS, Run
 from template.protocol import Peer, Seal, StateIndex
 from template.spec import Spec
-from template.storage.blobs import PUBLIC, Blobs, round_shelf, step_shelf
+from template.storage.blobs import PUBLIC, Blobs, step_shelf
 from template.tasks import each
 
-REPLAY_ROUNDS = 15  # a state is as many bytes as this many 4-bit averages
 AT_ONCE = 8  # parts, spread over the sources
 log = logging.getLogger(__name__)
-
-
-def store_state(blobs: Blobs, state: State, shelf: str) -> list[str]:
-    """Returns the digests of its blobs."""
-    parts = [blobs.put(part, shelf, digest) for part, digest in zip(state.parts(), state.index.parts, strict=True)]
-    return [*parts, blobs.put(state.index.encode(), shelf)]
-
-
-def step_rounds(spec: Spec) -> int:
-    """The rounds for which averaged parts and anchors are kept."""
-    return max(REPLAY_ROUNDS + 1, 2 * spec.save_every)
-
-
-def is_anchor(seal: Seal, parent: Seal, spec: Spec) -> bool:
-    """Whether validators keep the seal's state for long, and upload it. Every later state can be replayed from it."""
-    return seal.charter != parent.charter or seal.round // spec.save_every != parent.round // spec.save_every
 
 
 def stepped(state: State, seal: Seal, spec: Spec, blobs: Blobs) -> State:
@@ -57,15 +44,20 @@ def check_shape(seal: Seal, parts: int) -> None:
 class CatchUp:
     """Holds two states at most, however far it goes. What it has fetched stays on disk, so another try goes on."""
 
-    def __init__(self, node: Node, run: Run, sources: Sequence[Peer]) -> None:
+    def __init__(self, node: Node, run: Run, sources: Sequence[Peer], held: State | None = None) -> None:
         self._swarm, self._blobs, self._run, self._sources = node.swarm, node.blobs, run, list(sources)
         self._block_time = node.chain.block_time
+        self._held = held  # the node's own state, if it is under the same charter
 
     async def to(self, seal: Seal) -> State:
-        """Replay from a recent state that is on disk, or fetch the seal's own, or replay from an anchor."""
-        lineage, failure = await self._lineage(seal, REPLAY_ROUNDS, stop_at_held=True), None
-        starts = [lineage] if len(lineage) > 1 and lineage[-1].state_after in self._blobs else []
-        for path in [*starts, [seal]]:
+        """Replay from a state that is here, or fetch the seal's own, or replay from an anchor.
+
+        Replaying is chosen unless the averages that it lacks are more bytes than a state.
+        """
+        lineage, failure = await self._lineage(seal, step_rounds(self._run.spec), stop_at_held=True), None
+        lacking = sum(any(part not in self._blobs for part in each.parts) for each in lineage[:-1])
+        replayable = len(lineage) > 1 and lineage[-1].state_after in self._blobs and lacking <= REPLAY_ROUNDS
+        for path in [lineage, [seal]] if replayable else [[seal]]:
             try:
                 return await self._replay(path)
             except (Setback, BadMessage) as error:
@@ -96,16 +88,19 @@ class CatchUp:
         return lineage
 
     async def _replay(self, lineage: Sequence[Seal]) -> State:
-        layout, shelf = self._run.layout, round_shelf(lineage[0].round)
-        state = await self._state(lineage[-1], shelf)
+        """It leaves on disk what a restart needs: a whole state, and every average since."""
+        layout, spec = self._run.layout, self._run.spec
+        anchor = next((seal for seal, parent in pairwise(lineage) if is_anchor(seal, parent, spec)), None)
+        state = await self._state(lineage[-1], step_shelf(lineage[-1].round))
         for seal in reversed(lineage[:-1]):
             check_shape(seal, len(layout))
             sizes = [layout.average.size(count) for count in layout.counts]
             await self._fetch_all(seal.parts, sizes, step_shelf(seal.round))
-            state = await asyncio.to_thread(stepped, state, seal, self._run.spec, self._blobs)
+            state = await asyncio.to_thread(stepped, state, seal, spec, self._blobs)
+            if seal is anchor:
+                await asyncio.to_thread(store_state, self._blobs, state, step_shelf(seal.round))
         if len(lineage) > 1:
             log.info("Replayed rounds %d to %d", lineage[-2].round, lineage[0].round)
-            await asyncio.to_thread(store_state, self._blobs, state, shelf)
         return state
 
     async def _fetch_all(self, digests: Sequence[str], sizes: Sequence[int], shelf: str) -> None:
@@ -117,6 +112,8 @@ class CatchUp:
         await each(fetch, range(len(digests)), AT_ONCE)
 
     async def _state(self, seal: Seal, shelf: str) -> State:
+        if self._held is not None and self._held.hash == seal.state_after:
+            return self._held
         layout = self._run.layout
         await self._fetch(seal.state_after, StateIndex.MAX_BYTES, shelf)
         index = StateIndex.decode(self._blobs.get(seal.state_after))

@@ -1,6 +1,7 @@
 """Training against the commit deadline and, for a machine that needs the time, on through the rest of the round."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,10 +11,14 @@ from torch import Tensor
 from template.consensus import Round
 from template.errors import Setback
 from template.node.follower import Follower
+from template.node.pacing import Pacer
 from template.node.run import Run
 from template.protocol import Receipt, Seal
 from template.training.job import Job, Strategy, Update
 from template.training.learner import Halted
+from template.training.tuning import made_up_rows, rehearse
+
+TIMED_PASSES = 4  # of each rank, at most, in the step by which a miner first times itself
 
 
 @dataclass
@@ -39,14 +44,40 @@ class Trainer:
         self._ahead: tuple[HeadStart, asyncio.Task[None]] | None = None
         self._spare = 0  # steps to take ahead
         self._job: Job | None = None  # the last
+        self._pace: tuple[Run, Pacer] | None = None
+        self._pacing = False  # whether the last batch was left to the pacer
         follower.free_learner = self._stop_ahead
 
-    async def train(self, round_: Round, name: str, batch: int, receipt: Receipt | None = None) -> Update:
-        """Run the strategy on the rows that belong to `name`. Raises Setback if the training phase is over."""
+    async def pacer(self) -> Pacer:
+        """That of the run in force. The first time, it times a step."""
+        run = self._follower.run
+        if self._pace is None or self._pace[0] is not run:
+            learner, data = run.learner, run.dataset.index
+            count = min(run.spec.inner.batch, TIMED_PASSES * learner.micro_batch * learner.ranks)
+            seconds = await asyncio.to_thread(rehearse, learner, made_up_rows(data, count, data.max_length))
+            self._pace = run, Pacer(run.spec.inner, count, seconds)
+        return self._pace[1]
+
+    async def _paced_batch(self, round_: Round, head: HeadStart | None) -> int:
+        """Steps that were taken ahead go on as they began."""
+        run, pacer = self._follower.run, await self.pacer()
+        if head and head.update:
+            return run.spec.inner.batch
+        seconds = (round_.stop - await self._chain.block()) * self._chain.block_time
+        return pacer.batch(seconds, run.learner.micro_batch * run.learner.ranks)
+
+    async def train(self, round_: Round, name: str, batch: int | None, receipt: Receipt | None = None) -> Update:
+        """Run the strategy on the rows that belong to `name`. Raises Setback if the training phase is over.
+
+        With no `batch`, it takes the largest that there is time for.
+        """
         follower, head = self._follower, await self._stop_ahead()
+        head = head if head and head.round == round_ and head.holds(follower) else None
+        start = head.update if head else None
+        self._pacing = batch is None
+        batch = batch or await self._paced_batch(round_, head)
         if await self._chain.block() >= round_.stop:
             raise Setback("its training phase is over")
-        start = head.update if head and head.round == round_ and head.holds(follower) else None
         async with self._chain.deadline(round_.stop) as passed:
             self._job = Job(
                 learner=follower.run.learner,
@@ -61,9 +92,14 @@ class Trainer:
                 receipt=receipt,
                 head_start=start,
             )
+            began = time.monotonic()
             update = await asyncio.to_thread(self._strategy, self._job)
+            if self._pacing:
+                (await self.pacer()).observe(update.rows - (start.rows if start else 0), time.monotonic() - began)
             missed = follower.run.spec.inner.steps - update.rows // batch if passed.is_set() else -1
         self._spare = (start.rows // batch if start else 0) + missed
+        if self._pacing and batch > follower.run.spec.inner.batch:  # the next batch will be smaller instead
+            self._spare = 0
         return update
 
     def go_on(self, update: Update) -> None:

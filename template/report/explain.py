@@ -36,7 +36,7 @@ def explain(receipts: Sequence[Receipt]) -> list[str]:
     if not advice and not last.proven:
         advice = ["Keep training: the evidence adds up over rounds."]
     elif not advice:
-        advice = ["Train more rows in a round (--neuron.batch), or use a better optimiser."]
+        advice = ["Train more rows in a round (a faster device, with --neuron.batch unset), or use a better optimiser."]
     return [
         f"UID {last.uid} ({last.hotkey}) has {last.weight:.1%} of this validator's weight after round {last.round}.",
         f"That round: {last.verdict}, as {last.reason}.",

@@ -40,4 +40,5 @@ def write_csv(receipts: Iterable[Receipt], out: TextIO, *, header: bool) -> None
     writer = csv.writer(out)
     if header:
         writer.writerow(Receipt.model_fields)
-    writer.writerows(map(_cell, receipt.model_dump(mode="json").values()) for receipt in receipts)
+    for fields in (receipt.model_dump(mode="json") for receipt in receipts):
+        writer.writerow(_cell(fields.get(name)) for name in Receipt.model_fields)

@@ -4,8 +4,10 @@ import asyncio
 import shutil
 import threading
 from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from template.errors import WaggleError
@@ -18,7 +20,7 @@ DATA = "data"  # training shards that were fetched: a cache, from which the leas
 
 
 def round_shelf(number: int) -> str:
-    """For a round's updates and state."""
+    """For a round's updates."""
     return f"round-{number:08d}"
 
 
@@ -31,6 +33,13 @@ def _stamp(path: Path) -> tuple[int, int]:
     return (found := path.stat()).st_size, found.st_ctime_ns
 
 
+class Loan(NamedTuple):
+    """A blob that is made from memory when it is asked for."""
+
+    size: int
+    read: Callable[[], bytes]
+
+
 class Blobs:
     """A blob lasts as long as any shelf that it is on. Safe to use from several threads."""
 
@@ -40,6 +49,7 @@ class Blobs:
         self._shelves: dict[str, frozenset[Path]] = {}  # by digest
         self._sound: dict[Path, tuple[int, int]] = {}  # each file's stamp when it was last hashed
         self._awaited = WeakValueDictionary[str, asyncio.Future[None]]()  # by digest
+        self._loans: dict[str, Mapping[str, Loan]] = {}  # by what they are for, and then by digest
         for path in folder.glob("*/[0-9a-f]*"):
             self._note(path)
         self._cached = OrderedDict((path, path.stat().st_size) for path in (folder / DATA).glob("[0-9a-f]*"))
@@ -67,15 +77,23 @@ class Blobs:
                 self._shelves.pop(path.name, None)
 
     def __contains__(self, digest: str) -> bool:
-        return digest in self._shelves
+        return digest in self._shelves or self._loan(digest) is not None
+
+    def lend(self, purpose: str, loans: Mapping[str, Loan]) -> None:
+        """Serve these too, without writing them, in place of those last lent for `purpose`."""
+        self._loans = self._loans | {purpose: loans}
+
+    def _loan(self, digest: str) -> Loan | None:
+        return next((loans[digest] for loans in self._loans.values() if digest in loans), None)
 
     def path(self, digest: str) -> Path | None:
         return next((shelf / digest for shelf in self._shelves.get(digest, ())), None)
 
     def size(self, digest: str) -> int | None:
         with suppress(FileNotFoundError):
-            return path.stat().st_size if (path := self.path(digest)) else None
-        return None
+            if path := self.path(digest):
+                return path.stat().st_size
+        return loan.size if (loan := self._loan(digest)) else None
 
     def is_on(self, digest: str, shelf: str) -> bool:
         """Whether it lies there, unchanged since it was last hashed. It reads nothing."""
@@ -125,7 +143,7 @@ class Blobs:
                         self._cached.move_to_end(path)
                     return data
             self._forget(path)
-        return None
+        return loan.read() if (loan := self._loan(digest)) else None
 
     def get(self, digest: str) -> bytes:
         if (data := self.find(digest)) is None:

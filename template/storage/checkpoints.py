@@ -30,6 +30,12 @@ class About(Message):
     def name(self) -> str:
         return f"round-{self.round:08d}" + (f"_{self.extra_steps:05d}" if self.extra_steps else "") + ".safetensors"
 
+    def beats(self, best: "About | None") -> bool:
+        """Whether its held-out loss is the lower. The first loss of a new run is that run's best."""
+        if self.loss is None:
+            return False
+        return best is None or best.loss is None or not best.spec.same_run(self.spec) or self.loss < best.loss
+
 
 class Checkpoints:
     def __init__(self, folder: Path, keep: Keep = "all") -> None:
@@ -41,17 +47,14 @@ class Checkpoints:
 
     def due(self, about: About) -> bool:
         """At the spec's interval, and whenever the held-out loss is the best so far."""
-        return about.round % about.spec.save_every == 0 or self._improves(about)
+        return about.round % about.spec.save_every == 0 or self.improves(about)
 
-    def _improves(self, about: About) -> bool:
-        if about.loss is None:
-            return False
-        best = read_about(self.best) if self.best.exists() else None
-        return best is None or best.loss is None or not best.spec.same_run(about.spec) or about.loss < best.loss
+    def improves(self, about: About) -> bool:
+        return about.loss is not None and about.beats(read_about(self.best) if self.best.exists() else None)
 
     def save(self, about: About, groups: Mapping[str, Mapping[str, Tensor]]) -> None:
         """`groups` holds "weights" by parameter name, and whatever else a restart needs."""
-        path, best = self.folder / about.name, self._improves(about)
+        path, best = self.folder / about.name, self.improves(about)
         tensors = {f"{group}/{name}": value for group, named in groups.items() for name, value in named.items()}
         for leftover in self.folder.glob(".*"):
             leftover.unlink()

@@ -57,7 +57,7 @@ class AllReduce:
         """
         seal, mine = self._seal, set(parts_of(self._seal.reducers, self._swarm.peer_id))
         own = sorted(range(len(seal.parts)) if check_all else mine, key=lambda index: (index not in mine, index))
-        taking = asyncio.Lock()  # one at a time, which leaves threads for those that serve and store parts
+        taking = asyncio.Semaphore(workers())  # which leaves threads for those that serve and store parts
 
         async def reduce() -> None:
             await self._reduce(own, mine, publish)

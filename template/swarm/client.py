@@ -186,7 +186,8 @@ class Swarm:
         """Not yet verified. Raises Setback or BadMessage."""
         try:
             async with asyncio.timeout(seconds):
-                body = await self._request(validator, Request(receipt=(round_number, uid)), Receipt.MAX_BYTES, True)
+                request = Request(version=2, receipt=(round_number, uid))
+                body = await self._request(validator, request, Receipt.MAX_BYTES, True)
         except (TimeoutError, Unreachable) as error:
             raise Unavailable(f"{validator} sent no receipt") from error
         return Receipt.decode(body)

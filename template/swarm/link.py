@@ -174,7 +174,16 @@ class Link:
         return reader, writer
 
     async def ask(self, peer: Peer, request: Request, limit: int) -> tuple[Status, bytes]:
-        """Raises Unreachable, or BadMessage for a reply of more than `limit` bytes, before reading it."""
+        """Raises Unreachable, or BadMessage for a reply of more than `limit` bytes, before reading it.
+
+        A peer that cannot read a request of version 2 is asked again in version 1.
+        """
+        status, body = await self._ask(peer, request, limit)
+        if status is Status.MALFORMED and request.version > 1:
+            return await self._ask(peer, request.model_copy(update={"version": 1}), limit)
+        return status, body
+
+    async def _ask(self, peer: Peer, request: Request, limit: int) -> tuple[Status, bytes]:
         try:
             if idle := self._idle[peer.peer_id]:
                 stream, expiry = idle.popitem()
