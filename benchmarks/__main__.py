@@ -107,11 +107,16 @@ def utilisation(rounds: Annotated[int, typer.Option(min=1)] = 5, dir: Keep = Non
 
 
 @app.command()
-def gpu(device: str = "cuda", as_json: JsonOption = False) -> None:
-    """The codecs against a device copy, and training against a plain bf16 loop."""
+def gpu(
+    device: str = "cuda",
+    peak_tflops: Annotated[float | None, typer.Option(min=1, help="The card's dense bf16 peak, if unknown.")] = None,
+    toy: Annotated[bool, typer.Option("--toy", help="A size that only shows that it runs.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """A billion weights on a GPU, or 45M on a CPU: training, screening, the step, and what is stored."""
     from benchmarks.gpu import measure
 
-    print_figures(measure(device), as_json)
+    print_figures(measure(device, peak_tflops, toy), as_json)
 
 
 with refusals():

@@ -1,0 +1,48 @@
+"""The time that a validator takes for one more update, from its parts on disk to its signals."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from benchmarks.gpu.subject import Subject, now, seconds
+from template.incentive.judge import Case, Judge, Submission
+from template.storage.blobs import Blobs, round_shelf
+
+UPDATES = 2
+
+
+def measure(subject: Subject, case: Case) -> dict[str, Any]:
+    learner, dataset, scoring, layout = subject.learner, subject.dataset, subject.spec.scoring, case.layout
+    (honest,), starts = case.entries.values(), []
+    assert isinstance(honest, Submission)
+    with tempfile.TemporaryDirectory() as folder:
+        blobs = Blobs(Path(folder))
+        digests = [blobs.put(honest.part(index), round_shelf(0)) for index in range(len(layout))]
+
+        def part(index: int) -> bytes:
+            if not index:
+                starts.append(now(learner.device))
+            return blobs.get(digests[index])
+
+        # A validator finds an update's norm while its parts arrive.
+        arrived = Submission(honest.claimed, part, layout.update_norm(map(blobs.get, digests)))
+        entries = dict.fromkeys(range(UPDATES), arrived)
+        began = now(learner.device)
+        findings = Judge(learner, dataset).measure(replace(case, entries=entries), with_work=entries).findings
+        each = float(median(np.diff([*starts, now(learner.device)])))
+    (precision,) = {finding.signals.precision for finding in findings.values() if finding.signals}
+    fresh = dataset.rows(dataset.draw(scoring.fresh_rows, "fresh", case.seed))
+    own = dataset.rows(honest.claimed[: scoring.own_rows])
+    bare = seconds(
+        lambda: [learner.losses(rows, precision) for rows in (fresh, fresh, own, own)], learner.device, UPDATES
+    )
+    return {
+        "screen_seconds": each,
+        "screen_overhead": each / bare,
+        "screen_precision": precision,
+        "screen_seconds_once": starts[0] - began,
+    }
