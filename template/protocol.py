@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Final, Literal, Self, get_args
 
 import base58
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError, model_validator
@@ -15,6 +15,7 @@ from template.errors import BadMessage, describe
 from template.spec import Digest, Spec, Url
 
 VERSION = 1
+RECEIPT_VERSION: Final = 2
 NO_DIGEST = "0" * 64
 PEER_ID_PREFIX = bytes.fromhex("002408011220")  # libp2p's wrapping of an Ed25519 public key
 
@@ -337,18 +338,15 @@ class Tally(Signed):
 
 
 class Request(Message):
-    """The one message that opens a stream: a greeting, a blob, a receipt, a charter, or a port to test.
-
-    Version 2 differs only in that its sender can read a receipt of version 2.
-    """
+    """The one message that opens a stream: a greeting, a blob, a receipt, a charter, or a port to test."""
 
     MAX_BYTES = 2 * Charter.MAX_BYTES + 256
-    version: Literal[1, 2] = 1  # type: ignore[assignment]
     hello: Binding | None = None
     charter: str | None = None  # the owner's offer to a validator, as it was signed
     blob: Digest | None = None
     first_part: bool = False  # in place of `blob`, which is a manifest, the first part that it names
     receipt: tuple[Count, Uid] | None = None  # by round and UID
+    receipt_version: int = Field(1, ge=1, exclude_if=lambda version: version == 1)  # the latest that its sender reads
     dial_back: int | None = Field(None, ge=1, le=65535)  # a port, at the address from which the caller came
     wait: float = Field(0, ge=0, le=10)  # seconds that the server may wait for what it does not have yet
 

@@ -133,6 +133,7 @@ def quick_spec(spec):
 @pytest.fixture
 async def net(wallets, neuron_flags, tmp_path, data_folder, monkeypatch, caplog):
     monkeypatch.setattr("template.node.node.start_logging", lambda *_, **__: None)
+    monkeypatch.setenv("WAGGLE_BATCH", "8")  # or the machine's speed would choose it
     caplog.set_level(logging.INFO)
     async with local_chain(wallets[:7], validators=(1, 2), block_time=2, serving_interval=1) as local:
         yield (net := Net(local, neuron_flags, tmp_path, wallets, data_folder))

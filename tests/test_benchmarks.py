@@ -16,7 +16,7 @@ from tests.kit import ROOT, succeeded
 WITHOUT_THE_SWARM = """
 import runpy, sys
 sys.modules.update(dict.fromkeys(["bittensor", "hivemind", "aiobotocore", "websockets"]))
-sys.argv[1:] = ["gpu", "--device", "cpu", "--json"]
+sys.argv[1:] = ["gpu", "--device", "cpu", "--toy", "--json"]
 runpy.run_module("benchmarks", run_name="__main__")
 """
 
@@ -25,6 +25,9 @@ def test_the_gpu_benchmark_needs_neither_the_chain_nor_the_swarm():
     done = subprocess.run([sys.executable, "-c", WITHOUT_THE_SWARM], cwd=ROOT, capture_output=True, text=True)
     figures = json.loads(succeeded(done).splitlines()[-1])
     assert figures["same_bytes"] and figures["inner"]["same_losses"]
+    assert 1 <= figures["bus_ratio"] <= 1.5 and figures["bus_ratio_once"] <= 1.5
+    assert figures["host_waits"] == figures["graph_breaks"] == 0
+    assert figures["signal_drift"] <= 0.2 and 0.1 < figures["stored_ratio"] <= 0.25
 
 
 async def test_a_shaped_exchange_is_never_faster_than_its_links():

@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 from benchmarks.gpu import drift, screening, speed, storage, sync
-from benchmarks.gpu.counts import counted_elsewhere, graph_breaks
+from benchmarks.gpu.counts import graph_breaks, on_the_simulated_device
 from benchmarks.gpu.subject import CUT_DOWN, FULL, TOY, Subject
 from template.training.devices import device_name, pick_device
 
@@ -27,8 +27,8 @@ def measure(name: str, peak_tflops: float | None = None, toy: bool = False) -> d
         print(f"{time.monotonic() - began:.0f} s: {found}", file=sys.stderr)
 
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # the simulated device gets a process
-        counting = pool.submit(counted_elsewhere, small)
-        note({"graph_breaks": graph_breaks(small)} | counting.result())
+        counting = pool.submit(on_the_simulated_device, TOY)  # no count depends on the size
+        note({"graph_breaks": graph_breaks(TOY)} | counting.result())
     subject = Subject.open(size, name)
     note(subject.choices())
     ours = speed.of_waggle(subject, peak_tflops)

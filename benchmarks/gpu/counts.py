@@ -1,7 +1,6 @@
 """What can be counted with no GPU: bytes sent to the device, waits of the host, and breaks in compiled blocks."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,17 +13,10 @@ from template.settings import Compute
 from template.training.learner import Learner, Losses
 from template.training.shards import Row
 
-LENGTH = 16  # of a row. No count depends on it.
-
-
-def counted_elsewhere(size: Size) -> dict[str, Any]:
-    """For a process of its own, since the simulated device cannot be taken out of torch again."""
-    return on_the_simulated_device(replace(size, length=LENGTH, document=LENGTH))
-
 
 def graph_breaks(size: Size) -> int:
     """In two steps on packed rows. The graphs are traced forward and backward, and no code is made of them."""
-    dataset = packed_text(LENGTH, LENGTH)
+    dataset = packed_text(size.length, size.document)
     learner = Learner(size.spec, dataset.index, Compute.parse(["--neuron.device=cpu", "--neuron.compile"]))
     counters.clear()
     with torch.compiler.set_stance(force_backend="aot_eager"):
@@ -37,6 +29,7 @@ def graph_breaks(size: Size) -> int:
 
 
 def on_the_simulated_device(size: Size) -> dict[str, Any]:
+    """For a process of its own, since that device cannot be taken out of torch again."""
     from benchmarks.gpu.simulated import DEVICE, counting
 
     class Counted(Learner):

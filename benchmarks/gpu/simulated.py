@@ -66,7 +66,7 @@ class Simulated(Tensor):
     @staticmethod
     def __new__(cls: Any, held: Tensor) -> "Simulated":
         geometry = held.shape, held.stride(), held.storage_offset()
-        made: Simulated = Tensor._make_wrapper_subclass(cls, *geometry, dtype=held.dtype, device=DEVICE)  # type: ignore[assignment]
+        made: Simulated = Tensor._make_wrapper_subclass(cls, *geometry, dtype=held.dtype, device=DEVICE)
         made.held = held
         return made
 

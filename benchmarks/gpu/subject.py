@@ -20,7 +20,7 @@ from template.spec import Spec, load_spec
 from template.training.dataset import Dataset, shuffled
 from template.training.learner import Learner
 from template.training.prepare.rows import Packer
-from template.training.shards import encode_shard
+from template.training.shards import Row, encode_shard
 from template.training.tokenizers import BYTES, open_tokenizer
 
 SHARDS = 16
@@ -47,16 +47,17 @@ def _llama(width: int, layers: int, heads: int) -> dict[str, int]:
     return sizes | {"num_attention_heads": heads, "num_key_value_heads": heads // 4}
 
 
-_FEW_ROWS = {"inner": {"batch": 2, "max_batch": 8}, "scoring": {"fresh_rows": 8, "own_rows": 8}}
+_FEW_ROWS = {"inner": {"steps": 1, "batch": 4, "max_batch": 8}, "scoring": {"fresh_rows": 8, "own_rows": 8}}
 FULL = Size(2048, 4096)
-CUT_DOWN = Size(128, 256, _llama(512, 7, 8), _FEW_ROWS | {"inner": {"batch": 4, "max_batch": 8, "steps": 2}})
-TOY = Size(16, 32, _llama(32, 1, 4) | {"vocab_size": 512}, _FEW_ROWS | {"codec": {"part_size": 8192}})
+CUT_DOWN = Size(96, 256, _llama(512, 7, 8), _FEW_ROWS)
+TOY = Size(16, 16, _llama(32, 2, 4) | {"vocab_size": 512}, _FEW_ROWS | {"codec": {"part_size": 8192}})
 
 
 @cache
 def packed_text(length: int, document: int) -> Dataset:
     """Python's own library as bytes, with each top-level function or class a document."""
-    tokenizer, rows = open_tokenizer(BYTES), []
+    tokenizer = open_tokenizer(BYTES)
+    rows: list[Row] = []
     packer = Packer(tokenizer, length)
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
         for text in re.split(r"\n(?=def |class )", path.read_text(errors="replace")):

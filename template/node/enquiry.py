@@ -16,7 +16,7 @@ from template.consensus import Claim
 from template.errors import BadMessage, Setback
 from template.metagraph import Metagraph
 from template.node.charter import checked_charter
-from template.protocol import Charter, DataIndex, Peer, Receipt, Request, Seal, Status, digest_of
+from template.protocol import RECEIPT_VERSION, Charter, DataIndex, Peer, Receipt, Request, Seal, Status, digest_of
 from template.swarm.daemon import IPAddress
 from template.swarm.identity import Identity
 from template.swarm.link import Link
@@ -78,8 +78,9 @@ class Visit:
         raise Setback("No validator showed a run. Check that one is up, or start a run with: waggle run start")
 
     async def _receipt(self, claim: Claim, number: int, uid: int) -> Receipt | None:
+        request = Request(receipt=(number, uid), receipt_version=RECEIPT_VERSION)
         try:
-            body = await self.ask(claim.peer, Request(version=2, receipt=(number, uid)), Receipt.MAX_BYTES)
+            body = await self.ask(claim.peer, request, Receipt.MAX_BYTES)
         except Missing:
             return None
         receipt = Receipt.decode(body).verified(verify, claim.neuron.hotkey)

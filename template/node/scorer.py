@@ -18,7 +18,7 @@ from template.incentive.standings import Standings
 from template.node.follower import Follower
 from template.node.reveal import Entry, Reveal
 from template.node.run import Run
-from template.protocol import Message, Receipt, Tally, Verdict
+from template.protocol import RECEIPT_VERSION, Message, Receipt, Tally, Verdict
 from template.report.journal import SCORES_FILE, append_lines, last_lines
 from template.storage.blobs import PUBLIC, round_shelf
 
@@ -153,7 +153,7 @@ class Scorer:
         entry, finding = screening.entries[uid], screening.judgement.findings[uid]
         standing, signals = screening.judgement.standings.of(entry.miner), finding.signals
         return Receipt(
-            version=2,
+            version=RECEIPT_VERSION,
             signer=screening.tally.signer,
             run=screening.tally.run,
             round=screening.tally.round,

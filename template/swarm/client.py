@@ -11,7 +11,7 @@ from itertools import islice
 from weakref import WeakValueDictionary
 
 from template.errors import BadMessage, Setback
-from template.protocol import Binding, Peer, Receipt, Request, Status, digest_of
+from template.protocol import RECEIPT_VERSION, Binding, Peer, Receipt, Request, Status, digest_of
 from template.storage.blobs import Blobs
 from template.storage.web import NotYet, Web
 from template.swarm.conduct import Conduct
@@ -186,7 +186,7 @@ class Swarm:
         """Not yet verified. Raises Setback or BadMessage."""
         try:
             async with asyncio.timeout(seconds):
-                request = Request(version=2, receipt=(round_number, uid))
+                request = Request(receipt=(round_number, uid), receipt_version=RECEIPT_VERSION)
                 body = await self._request(validator, request, Receipt.MAX_BYTES, True)
         except (TimeoutError, Unreachable) as error:
             raise Unavailable(f"{validator} sent no receipt") from error

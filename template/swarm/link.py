@@ -176,11 +176,11 @@ class Link:
     async def ask(self, peer: Peer, request: Request, limit: int) -> tuple[Status, bytes]:
         """Raises Unreachable, or BadMessage for a reply of more than `limit` bytes, before reading it.
 
-        A peer that cannot read a request of version 2 is asked again in version 1.
+        A validator of 0.1.0 cannot read a request for a later receipt, and is asked again for the kind that it has.
         """
         status, body = await self._ask(peer, request, limit)
-        if status is Status.MALFORMED and request.version > 1:
-            return await self._ask(peer, request.model_copy(update={"version": 1}), limit)
+        if status is Status.MALFORMED and request.receipt_version > 1:
+            return await self._ask(peer, request.model_copy(update={"receipt_version": 1}), limit)
         return status, body
 
     async def _ask(self, peer: Peer, request: Request, limit: int) -> tuple[Status, bytes]:

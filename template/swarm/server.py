@@ -28,7 +28,7 @@ class Server:
         self.take_charter: Callable[[bytes], None] | None = None  # raises BadMessage
         self.precedence: Precedence | None = None  # while this node reveals an update
         self.receipts: dict[tuple[int, int], bytes] = {}  # by round and UID
-        self.first_receipts: dict[tuple[int, int], bytes] = {}  # the same in version 1, for those who ask in that
+        self.first_receipts: dict[tuple[int, int], bytes] = {}  # the same in version 1, for nodes of 0.1.0
         self.served: Counter[tuple[int | None, str]] = Counter()  # in this round, by UID and digest
 
     def end_precedence(self) -> None:
@@ -46,7 +46,7 @@ class Server:
             return Status.OK, b""
         if (key := request.receipt) is not None:
             status, receipt = await self._receipt(key, request.wait)
-            return status, self.first_receipts.get(key, receipt) if request.version == 1 else receipt
+            return status, self.first_receipts.get(key, receipt) if request.receipt_version == 1 else receipt
         if request.blob is None:
             raise BadMessage("the request asks for nothing that this node offers")
         return await self._blob(peer_id, request.blob, request.wait, request.first_part)

@@ -95,8 +95,9 @@ def flash_works(device: torch.device) -> bool:
     generator, bounds = torch.Generator().manual_seed(0), torch.tensor([0, 1, 70, 256, 300], dtype=torch.int32)
     inputs = [torch.randn(300, heads, 64, generator=generator).to(device).requires_grad_() for heads in (4, 2, 2)]
     try:
-        query, key, value = (each.bfloat16() for each in inputs)
-        outs = flash(query, key, value, bounds.to(device), 256, None), _in_turn(*inputs, bounds, None)  # type: ignore[call-arg]
+        query, key, value = inputs
+        rounded = flash(query.bfloat16(), key.bfloat16(), value.bfloat16(), bounds.to(device), 256, None)
+        outs = rounded, _in_turn(query, key, value, bounds, None)
         fast, plain = ([out.float(), *torch.autograd.grad(out.float().square().sum(), inputs)] for out in outs)
         if any(not (one - other).norm() < 0.05 * other.norm() for one, other in zip(fast, plain, strict=True)):
             raise RuntimeError("it gave wrong results")

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch._dynamo.exc import TorchDynamoException
+from torch.utils.checkpoint import checkpoint
 
 from template.errors import first_line
 
@@ -14,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class Compiler:
-    """Blocks of one kind share a graph. Their hooks stay outside it, so FSDP and checkpointing never break it."""
+    """Blocks of one kind share a graph. FSDP's hooks and checkpointing stay outside it, so neither breaks it."""
 
     def __init__(self, blocks: Sequence[nn.Module], device: torch.device) -> None:
         self.on = False
@@ -26,6 +28,9 @@ class Compiler:
         while on and self._unwrapped:
             block = self._unwrapped.pop()
             block.forward = self._either(block.forward)
+            if getattr(block, "gradient_checkpointing", False):  # transformers' own would lie inside the graph
+                block.gradient_checkpointing = False  # type: ignore[assignment]
+                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
     def give_way(self, error: Exception) -> None:
         self.on = False

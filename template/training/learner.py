@@ -320,7 +320,7 @@ class Learner:
         if self.spec.inner.clip or self._scaler.is_enabled():
             norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self.spec.inner.clip or torch.inf)
             if self._scaler.is_enabled() and not whole(norm).isfinite():
-                self._scaler.update(self._scaler._get_scale_async() / 2)
+                self._scaler.update(self._scaler.scale(torch.full((), 0.5, device=self.device)))  # half, with no wait
                 return loss
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:

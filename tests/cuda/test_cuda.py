@@ -5,33 +5,31 @@ import torch
 import torch.distributed as dist
 
 from template.averaging.codecs import Dense, to_bytes
+from template.averaging.exactness import awkward_values, checked_workspace
 from template.averaging.quant import Quant
 from template.averaging.sparse import Slice, TopK
 from template.errors import BadMessage
+from template.node.placing import settle_in
 from template.settings import Compute
+from template.spec import Codecs
+from template.training.attention import flash_works
+from template.training.devices import fast_precisions
 from template.training.job import Job, train
+from template.training.learner import Learner
 from template.training.ranks import Leader
+from tests.device_checks import CHECKS
 from tests.kit import make_learner
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
-CUDA = ("--neuron.device", "cuda")
+CUDA = ("--neuron.device", "cuda", "--neuron.precision", "fp32")
 CODECS = [*map(Quant, (2, 4, 8)), Dense(torch.float16), Dense(torch.float32), TopK(1, 16), TopK(2, 512), Slice(2, 1024)]
-
-
-def awkward_values(count):
-    """Sizes from subnormal to large, with zeros of both signs and ties."""
-    generator = torch.Generator().manual_seed(count)
-    powers = torch.randint(-140, 10, (count // 64 + 1,), generator=generator).repeat_interleave(64)[:count]
-    values = torch.ldexp(torch.randn(count, generator=generator).double(), powers).float()
-    values[100:300], values[300:500], values[500:1200] = 0.0, -0.0, 0.5
-    return values
 
 
 @pytest.mark.parametrize("count", [1, 63, 4096, 100_003, 1 << 20])
 @pytest.mark.parametrize("codec", CODECS, ids=str)
 def test_a_codec_gives_the_bytes_of_the_cpu(codec, count):
-    values = awkward_values(count)
+    values = awkward_values(count, count)
     assert codec.encode(values.cuda(), "seed") == (data := codec.encode(values, "seed"))
     assert to_bytes(codec.add(values.cuda(), data, 0.37, "seed")) == to_bytes(codec.add(values, data, 0.37, "seed"))
 
@@ -120,3 +118,24 @@ def test_one_rank_over_nccl_trains_as_a_plain_learner_does(spec, dataset, parall
         assert leader.losses(dataset.rows(dataset.draw(8))).mean < 5.5
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("name", ["quant", "topk", "slice", "dense"])
+def test_the_average_and_the_step_give_the_bytes_of_the_cpu(name):
+    both = {"name": name, "bits": 16 if name == "dense" else 2}
+    assert not checked_workspace(Codecs(update=both, average=both), torch.device("cuda")).gave_way
+
+
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+def test_on_the_device(check, spec, dataset):
+    check(make_learner(spec, dataset, *CUDA), dataset)
+
+
+def test_with_no_flags_no_fast_path_gives_way(spec, dataset, caplog):
+    if "bf16" not in fast_precisions(device := torch.device("cuda")):
+        pytest.skip("this card is older than the flash kernel")
+    learner = Learner(spec, dataset.index, compute := Compute.parse(["--neuron.compile"]))
+    layout = settle_in(learner, dataset.index, compute)
+    assert update_of(learner, dataset).isfinite().all() and flash_works(device)
+    assert (learner.precision, learner.compiled, learner._flash) == ("bf16", True, True)
+    assert layout.workspace.device == device and not [r for r in caplog.records if r.name.startswith("template")]

@@ -69,6 +69,21 @@ def test_the_miners_reduce_with_no_repairs_and_no_help(devnet):
     assert all(any(event["reduced"] for event in rounds(folder, node)) for node in nodes[2:5])
 
 
+def test_with_no_flags_a_miner_logs_its_choices_and_takes_the_largest_batch(devnet, spec):
+    log = (devnet[0] / "miner-1/neuron.log").read_text()
+    assert all(f" {choice}: " in log for choice in ("Precision", "Micro-batch", "torch.compile", "Batch"))
+    receipts = lines(devnet[0] / "miner-1/scores.jsonl")
+    assert {(r["rows"], r["precision"]) for r in receipts} == {(spec.inner.max_rows, "fp32")}
+
+
+def test_no_node_wrote_a_whole_state_between_its_first_and_its_checkpoint_at_the_end(devnet):
+    folder, nodes, _ = devnet
+    for node in nodes:
+        states = [path for path in (folder / node["name"]).glob("blobs/*/*") if path.read_bytes()[:9] == b'{"parts":']
+        assert len({path.name for path in states}) == 1
+    assert len(list(folder.glob("validator-1/checkpoints/round-*"))) <= 2  # the last, and the best
+
+
 def test_every_miner_holds_the_signed_receipt_of_every_round(devnet):
     folder, nodes, _ = devnet
     log = lines(folder / "validator-1/scores.jsonl")
@@ -185,7 +200,7 @@ def test_a_miner_of_two_ranks_is_paid_for_lora_and_the_export_is_the_swarms_mode
     succeeded(waggle("devnet", "--dir", "net", *flags))
     summary = json.loads((tmp_path / "net/summary.json").read_text())
     assert summary["split_rounds"] == [] and summary["holders"] == 3 and min(summary["weights"].values()) > 0
-    assert [lines(tmp_path / f"net/miner-{n}/scores.jsonl")[-1]["rows"] for n in (1, 2)] == [96, 48]
+    assert [lines(tmp_path / f"net/miner-{n}/scores.jsonl")[-1]["rows"] for n in (1, 2)] == [96, 96]
     assert str(pretrained) not in (tmp_path / "net/charter.json").read_text()
     export(Saved.open(tmp_path / "net/miner-1", Compute.parse([])), tmp_path / "merged", adapter=False)
     dataset = Dataset.open(answers_folder)

@@ -10,6 +10,7 @@ import torch
 from template.averaging.parts import Layout
 from template.averaging.state import State
 from template.errors import Setback
+from template.node.anchors import HELD, lend_state
 from template.node.states import CatchUp, store_state
 from template.protocol import Member, Peer, Seal
 from template.spec import Codecs
@@ -75,3 +76,23 @@ async def test_a_download_that_stalls_goes_on_from_others_and_keeps_what_it_has(
     assert (await catch_up(spec, me, [stalling, *others]).to(seal)).hash == seal.state_after
     served = [{digest for _, digest in host.server.served} for host in others]
     assert all(served) and not set(given) & set().union(*served)
+
+
+async def test_a_state_that_is_only_in_memory_is_served_until_the_next_replaces_it(start_host, spec):
+    me, source = await start_host(1), await start_host(2)
+    seal = history(spec, 3, [source], {0: [source]})
+    state = await catch_up(spec, source, []).to(seal)
+    source.swarm.blobs.drop_before(round_shelf(99))
+    source.swarm.blobs.drop_before(step_shelf(99))
+    lend_state(source.swarm.blobs, state, HELD)
+    assert (await catch_up(spec, me, [source]).to(seal)).hash == seal.state_after
+    assert me.swarm.blobs.path(state.hash) and not source.swarm.blobs.path(state.hash)
+    lend_state(source.swarm.blobs, state.halted(), HELD)
+    assert state.hash not in source.swarm.blobs
+
+
+async def test_a_replay_past_an_anchor_stores_that_state_and_no_other(start_host, spec):
+    me = await start_host(1)
+    await catch_up(spec, me, []).to(history(spec, 14, [me], {0: [me]}))
+    indexes = [path for path in me.swarm.blobs.folder.glob("step-*/*") if path.read_bytes()[:9] == b'{"parts":']
+    assert sorted(path.parent.name for path in indexes) == [step_shelf(0), step_shelf(10)]

@@ -17,7 +17,7 @@ from template.swarm.client import STREAMS, Unavailable
 from template.swarm.gate import MEMBER, Gate
 from template.swarm.identity import Identity, check_binding
 from template.swarm.link import Link, Unreachable
-from tests.kit import until
+from tests.kit import STORED, until
 
 BLOB = os.urandom(5 << 20)  # more than hivemind's unary calls can carry
 DIGEST = digest_of(BLOB)
@@ -199,3 +199,16 @@ async def test_a_node_may_open_as_many_files_as_the_system_allows(start_host):
     resource.setrlimit(resource.RLIMIT_NOFILE, (most - 1, most))
     await start_host(1)
     assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == most
+
+
+async def test_a_validator_of_the_first_release_is_asked_again_for_the_receipt_that_it_has(start_host):
+    me, validator = await start_host(1), await start_host(2)
+    line, answer = (STORED / "validator/scores.jsonl").read_bytes().splitlines()[0], validator.server.answer
+
+    async def as_it_did(peer_id, request):
+        if b"receipt_version" in request.encode():
+            raise BadMessage("the request is malformed: receipt_version: Extra inputs are not permitted")
+        return await answer(peer_id, request)
+
+    validator.server.answer, validator.server.receipts = as_it_did, {(1, 2): line}
+    assert (await me.swarm.receipt(validator.peer, 1, 2, 30)).encode() == line

@@ -1,0 +1,68 @@
+"""Three ranks, among which neither the rows, the matrices nor their rows divide evenly."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from template.devnet.processes import reserved_port
+from template.spec import load_spec
+from template.training.dataset import Dataset
+from template.training.model import build_model
+from template.training.own_rows import OwnRows
+from tests.kit import TINY_SPEC, succeeded
+from tests.pretrained import lora_spec
+
+CASES = ["scratch.toml:ddp", "scratch.toml:fsdp", "lora.toml:fsdp"]
+pytestmark = pytest.mark.xdist_group("ranks")
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory, pretrained, answers_folder):
+    folder = tmp_path_factory.mktemp("ranks")
+    (folder / "scratch.toml").write_text(TINY_SPEC)
+    (folder / "lora.toml").write_text(lora_spec(f'path = "{pretrained}"'))
+    with reserved_port() as port:
+        torchrun = f"-m torch.distributed.run --nproc-per-node=3 --master-addr=127.0.0.1 --master-port={port}"
+        command = [
+            sys.executable,
+            *torchrun.split(),
+            Path(__file__).with_name("three_ranks.py"),
+            answers_folder,
+            *CASES,
+        ]
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+        succeeded(subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600))
+    ranks = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(3)]
+    return json.loads((folder / "results.json").read_text()), ranks
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_they_start_step_and_measure_as_one_learner_does(outcome, case):
+    found = outcome[0][case]
+    assert found["same_start"] and found["step"] < 1e-2 and found["losses"] < 1e-4
+
+
+def test_each_matrix_is_orthogonalised_on_one_rank_only(outcome):
+    results, ranks = outcome
+    counts = [rank["orthogonalised"] for rank in ranks]
+    assert min(counts) > 0 and sum(counts) == sum(found["matrices"] for found in results.values())
+
+
+def test_a_rank_builds_only_its_share_and_no_weights_go_in_a_pickle(outcome):
+    assert all(0.2 < rank["most_built"] < 0.4 and rank["largest_call"] < 50_000 for rank in outcome[1])  # of 465 kB
+
+
+def test_files_that_transformers_must_convert_are_loaded_whole(pretrained, answers_folder, monkeypatch, caplog):
+    Path("lora.toml").write_text(lora_spec(f'path = "{pretrained}"'))
+    spec = load_spec("lora.toml").changed(model={"lora": None})
+    monkeypatch.setattr(OwnRows, "_read", lambda *_: False)
+    with OwnRows(0, 2) as own:
+        model = build_model(spec, Dataset.open(answers_folder).index, own.load)
+    torch.testing.assert_close(model.state_dict(), AutoModelForCausalLM.from_pretrained(pretrained).state_dict())
+    assert "loads all of them" in caplog.text
