@@ -2,9 +2,10 @@
 #
 # min_ figures run the shipped `demo` and `lora` runs on a CPU.
 # recommended_ figures are worked out for `pretrain-1b` with 32 miners, and have not been run:
-#   GPU memory   12 bytes a weight for weights, gradients and Muon (13 GB), and room for activations
-#   memory       20 bytes a weight for the shared state and the next (21 GB), and the model while it is built
-#   storage      12 states of 8.6 GB, 40 rounds of averages, and 4 rounds of updates of 0.3 GB each
+#   GPU memory   12 bytes a weight for weights, gradients and Muon (13 GB), and room for activations;
+#                16 more (17 GB) to average and step there, which is optional
+#   memory       24 bytes a weight for the shared state, the next, an update and the best weights (26 GB)
+#   storage      9 states of 8.6 GB, 40 rounds of averages, and 4 rounds of updates of 0.3 GB each
 #   bandwidth    a miner sends 0.3 GB to each of 3 validators in the 180 s reveal; a validator takes in all 32
 version: "0.1.0"
 

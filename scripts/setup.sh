@@ -21,8 +21,10 @@ pip() { .venv/bin/python -m pip --disable-pip-version-check "$@"; }
 # first from where pip already looks, then from the PyTorch project's own download page.
 if [ "$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1 && ! pip show -qq torch 2>/dev/null; then
   cpu_torch="torch==2.13.0+cpu"
-  pip install -qqq "$cpu_torch" 2>/dev/null ||
-    pip install -qq "$cpu_torch" --find-links "${TORCH_CPU_WHEELS:-https://download.pytorch.org/whl/cpu/torch/}"
+  pip install --no-compile -qqq "$cpu_torch" 2>/dev/null ||
+    pip install --no-compile -qq "$cpu_torch" --find-links "${TORCH_CPU_WHEELS:-https://download.pytorch.org/whl/cpu/torch/}"
 fi
-pip install -qq -e ".${extras:+[$extras]}"
+pip install --no-compile -qq -e ".${extras:+[$extras]}"
+# Compiling every module would take most of the install. This compiles those that a neuron uses.
+PYTHONDONTWRITEBYTECODE='' .venv/bin/python -c 'import neurons.miner, neurons.validator'
 echo "$wanted" >"$stamp"

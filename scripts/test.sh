@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs all that the tests need, then runs lint, types and tests. Arguments go to pytest.
+# With --all, the long scenarios run too.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 scripts/setup.sh test

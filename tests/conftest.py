@@ -27,10 +27,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the long scenarios")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Tests with deadlines take turns on one worker, so that none starves another of the CPU."""
     for item in items:
+        if item.get_closest_marker("long") and not config.getoption("--all"):
+            item.add_marker(pytest.mark.skip(reason="a long scenario, for scripts/test.sh --all"))
         if item.path.parent.name in ("chain", "devnet", "node", "swarm") and not item.get_closest_marker("unhurried"):
             item.add_marker(pytest.mark.xdist_group("deadlines"))
 

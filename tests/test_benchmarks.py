@@ -37,6 +37,7 @@ async def test_a_shaped_exchange_is_never_faster_than_its_links():
     assert outcome.seconds > outcome.link_seconds[0] > 2 * (1 << 20) * 2.25 / 8 / 2e6 and not outcome.repairs
 
 
+@pytest.mark.long
 def test_no_harmful_update_is_merged_in_a_short_contest(quick_spec, dataset):
     outcome = cheats.contest(quick_spec, dataset, warm=4, rounds=3)
     weights = {player.name: max(max(each) for each in player.weights) for player in outcome.players}

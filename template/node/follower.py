@@ -126,6 +126,7 @@ class Follower:
         if seal.charter != before.charter:
             if self.free_learner is not None:
                 await self.free_learner()
+            await asyncio.to_thread(run.learner.rest)  # the next needs the device's memory to tune itself
             run = await open_run(node, claim, seal)
             state = state and replace(state, layout=run.layout)
             change = "ended" if run.charter.ends else "amended" if run.charter.amends else "started"

@@ -39,7 +39,8 @@ class Run:
         return self.charter.run
 
     @classmethod
-    async def open(cls, node: Node, charter: Charter) -> Self:
+    async def open(cls, node: Node, charter: Charter, *, tuned: bool = True) -> Self:
+        """A run that is opened only to be sealed in need not be `tuned`, which takes time and the device's memory."""
         spec, loop, seconds = charter.spec, asyncio.get_running_loop(), FETCH_BLOCKS * node.chain.block_time
 
         async def fetch(digest: str, size: int, shelf: str) -> None:
@@ -63,5 +64,7 @@ class Run:
         await asyncio.to_thread(keep_inputs, node.blobs, dataset)
         learner = await asyncio.to_thread(make_learner, spec, dataset.index, node.settings)
         learner.halt = node.stopping
-        layout = await asyncio.to_thread(settle_in, learner, dataset.index, node.settings)
+        layout = Layout(spec.codec, learner.size)
+        if tuned:
+            layout = await asyncio.to_thread(settle_in, learner, dataset.index, node.settings)
         return cls(charter, spec, dataset, learner, layout)

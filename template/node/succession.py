@@ -65,7 +65,7 @@ class Succession:
             return  # each better-ranked validator gets a round's time to go first
         if charter.data not in node.blobs and charter.data_url is None:
             raise WaggleError("The validator that starts a run needs the data that it names. Correct --neuron.data.")
-        run = await Run.open(node, charter)
+        run = await Run.open(node, charter, tuned=False)
         await seal_genesis(node, run, State.at_rest(run.layout, await self._first_weights(run, None)))
 
     async def due(self, follower: Follower, round_: Round) -> Run | None:
@@ -75,7 +75,7 @@ class Succession:
             self._opened, self._weights = None, torch.empty(0)
         elif round_.number + 1 >= offered.from_round and self._opened is None:
             try:
-                run = await Run.open(self._node, offered)
+                run = await Run.open(self._node, offered, tuned=False)
             except WaggleError as error:  # which must not stop the run that is going
                 raise Setback(str(error)) from error
             if offered.amends and run.layout.counts != follower.run.layout.counts:

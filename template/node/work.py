@@ -55,6 +55,7 @@ class Trainer:
             learner, data = run.learner, run.dataset.index
             count = min(run.spec.inner.batch, TIMED_PASSES * learner.micro_batch * learner.ranks)
             seconds = await asyncio.to_thread(rehearse, learner, made_up_rows(data, count, data.max_length))
+            await asyncio.to_thread(learner.rest)
             self._pace = run, Pacer(run.spec.inner, count, seconds)
         return self._pace[1]
 

@@ -91,10 +91,11 @@ class Learner:
         self.embedding_ranges = [span for _, parameter, span in self._spans() if id(parameter) in embeddings]
         self.optimizers = make_optimizers(self.model, spec.inner, self.ranks)
 
-        fast = fast_precisions(self.device)
+        fast = self._fast_precisions()
         # The flash kernel needs the same generation of cards as bf16 does.
         self._flash = self._by_document and "bf16" in fast and flash_works(self.device)
-        self._train_in(next(iter(fast), "fp32") if compute.precision == "auto" else compute.precision)
+        self.precision = next(iter(fast), "fp32") if compute.precision == "auto" else compute.precision
+        self._scaler = torch.amp.GradScaler(self.device.type, init_scale=1024, enabled=self.precision == "fp16")
         # Worth trying for a measurement, in order. fp16 is as fast as bf16, and eight times as fine.
         tried = reversed(fast) if compute.score_precision == "auto" else [compute.score_precision]
         self.score_precisions = tuple(name for name in tried if name != "fp32")
@@ -114,9 +115,8 @@ class Learner:
         self._by_document = attend_by_document(model, data.max_length)
         fuse_layers(model)
 
-    def _train_in(self, precision: str) -> None:
-        self.precision = precision
-        self._scaler = torch.amp.GradScaler(self.device.type, init_scale=1024, enabled=precision == "fp16")
+    def _fast_precisions(self) -> tuple[str, ...]:
+        return fast_precisions(self.device)
 
     @property
     def compiled(self) -> bool:
@@ -263,7 +263,7 @@ class Learner:
             log.warning("Going on without flash attention, after this failure: %s", first_line(error))
         elif self.model.training and self.precision != "fp32":
             log.warning("Going on in fp32, as training in %s failed: %s", self.precision, first_line(error))
-            self._train_in("fp32")
+            self.precision = "fp32"  # the scaler stays, as other ranks may still need it
         elif not self.model.training and self.score_precisions:
             self.score_precisions = ()
             log.warning("Measuring in fp32 from now on, after this failure: %s", first_line(error))

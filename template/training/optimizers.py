@@ -50,8 +50,11 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             for parameters in self._stacks(group["params"]):
                 like = parameters[0]
-                stack = torch.stack([_in_fast_precision(self._look_ahead(p, group["momentum"])) for p in parameters])
-                directions = orthogonalize(stack) if self._ranks == 1 else shared_out(orthogonalize, stack, like)
+                slopes = (self._look_ahead(parameter, group["momentum"]) for parameter in parameters)
+                if self._ranks == 1:
+                    directions = orthogonalize(torch.stack(list(map(_in_fast_precision, slopes))))
+                else:  # in fp32, since the ranks' cards may differ in what is fast
+                    directions = shared_out(orthogonalize, torch.stack(list(slopes)), like)
                 for parameter, direction in zip(map(local, parameters), directions, strict=True):
                     parameter.mul_(1 - group["lr"] * group["weight_decay"])
                     parameter.add_(direction, alpha=-group["lr"] * 0.2 * math.sqrt(max(like.shape)))

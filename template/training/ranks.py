@@ -75,6 +75,12 @@ class RankLearner(Learner):
     def _built(self, data: DataIndex) -> None:
         """Called once the spec has made a working model, before any collective."""
 
+    def _fast_precisions(self) -> tuple[str, ...]:
+        """Those of the oldest card, so that all ranks scale their gradients alike."""
+        everyones: list[tuple[str, ...]] = [()] * self.ranks
+        dist.all_gather_object(everyones, super()._fast_precisions())
+        return min(everyones, key=len)
+
     def _placed(self, parameter: Tensor, values: Tensor) -> Tensor:
         return from_leader(parameter, values)
 

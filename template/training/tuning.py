@@ -93,13 +93,18 @@ def tune(learner: Learner, data: DataIndex, compute: Compute, *, reserve: int = 
 
     compiled, why = _compiling_pays(learner, data) if compute.compile is None else (compute.compile, "as set")
     learner.configure(learner.micro_batch, compiled)
+    if learner.compiled:  # so that no round waits for a graph
+        rehearse(learner, rows := made_up_rows(data, learner.micro_batch * learner.ranks, data.max_length))
+        for precision in learner.score_precisions[:1]:
+            learner.losses(rows, precision)
     learner.rest()
-    if compiled and learner.score_precisions:  # so that no round waits for the graph that measures
-        rows = made_up_rows(data, learner.micro_batch * learner.ranks, data.max_length)
-        learner.losses(rows, learner.score_precisions[0])
     best = f"the fastest that {device_name(learner.device)} trains well in"
     log.info("Precision: %s (%s)", learner.precision, best if compute.precision == "auto" else "as set")
     found = f"memory has room for {max(1, fitting):,}, and over {max(1, useful):,} would be no faster"
     log.info("Micro-batch: %d rows (%s)", learner.micro_batch, "as set" if compute.micro_batch else found)
-    log.info("torch.compile: %s (%s)", "on" if compiled else "off", why)
+    log.info(
+        "torch.compile: %s (%s)",
+        "on" if learner.compiled else "off",
+        why if learner.compiled == compiled else "it failed",
+    )
     return has_room

@@ -62,6 +62,7 @@ def endpoint(tmp_path, spec_file, data_folder):
             devnet.communicate(timeout=120)
 
 
+@pytest.mark.long
 def test_from_a_new_wallet_to_a_paid_miner_and_a_validator(pm2, endpoint, tmp_path):
     def rounds(name):
         return read_events(tmp_path / name, "round")

@@ -156,6 +156,7 @@ def test_an_audit_names_an_altered_receipt_even_if_the_validator_signs_it_anew(d
     assert {fault.round for fault in faults} == {ROUNDS}
 
 
+@pytest.mark.long
 def test_cheats_against_the_protocol_harm_only_themselves(tmp_path, spec_file, data_folder):
     cheats = [f"--cheat={name}" for name in ("bad-reducer", "impostor", "withhold")]
     flags = ["--run", spec_file, "--data", data_folder, "--miners", 1, "--rounds", 5, "--block-time", 2]
@@ -167,6 +168,7 @@ def test_cheats_against_the_protocol_harm_only_themselves(tmp_path, spec_file, d
     assert "unbound" in verdicts[4] and "withheld" in verdicts[5]
 
 
+@pytest.mark.long
 def test_it_outlives_a_miner_and_ctrl_c_stops_every_process(tmp_path, spec_file, data_folder):
     folder = tmp_path / "net"
     flags = ["--dir", folder, "--run", spec_file, "--data", data_folder, "--miners", "2", "--rounds", "1000"]
@@ -194,6 +196,7 @@ def test_it_outlives_a_miner_and_ctrl_c_stops_every_process(tmp_path, spec_file,
 
 
 @pytest.mark.unhurried
+@pytest.mark.long
 def test_a_miner_of_two_ranks_is_paid_for_lora_and_the_export_is_the_swarms_model(pretrained, answers_folder, tmp_path):
     (tmp_path / "run.toml").write_text(lora_spec(f'path = "{pretrained}"'))
     flags = ["--run", "run.toml", "--data", answers_folder, "--miners", 2, "--ranks", 2, "--rounds", 6]

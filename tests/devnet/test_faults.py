@@ -16,6 +16,7 @@ from template.report.journal import read_events, read_receipts
 from tests.kit import succeeded, waggle, wait_until
 
 
+@pytest.mark.long
 async def test_frozen_miners_and_a_killed_leader_leave_one_hash(tmp_path, quick_spec, data_folder):
     faults = [
         Fault(2, Point.TRAINING, Harm.FREEZE, "miner-1", 9),

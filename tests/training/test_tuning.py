@@ -38,7 +38,8 @@ def test_tuning_logs_each_choice_and_leaves_no_trace(spec, dataset, learner, cap
 
 def test_a_flag_overrides_a_choice(spec, dataset, caplog):
     caplog.set_level(logging.INFO)
-    learner = tuned(spec, dataset, "--neuron.micro_batch=5", "--neuron.precision=bf16", "--neuron.compile")
+    with torch.compiler.set_stance("force_eager"):
+        learner = tuned(spec, dataset, "--neuron.micro_batch=5", "--neuron.precision=bf16", "--neuron.compile")
     assert (learner.micro_batch, learner.precision, learner.compiled) == (5, "bf16", True)
     assert caplog.text.count("(as set)") == 3
     choices = [Compute.parse(flags).compile for flags in ([], ["--neuron.compile"], ["--neuron.compile", "false"])]
