@@ -25,6 +25,8 @@ if [ "$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1 && ! pip show -qq t
     pip install --no-compile -qq "$cpu_torch" --find-links "${TORCH_CPU_WHEELS:-https://download.pytorch.org/whl/cpu/torch/}"
 fi
 pip install --no-compile -qq -e ".${extras:+[$extras]}"
-# Compiling every module would take most of the install. This compiles those that a neuron uses.
-PYTHONDONTWRITEBYTECODE='' .venv/bin/python -c 'import neurons.miner, neurons.validator'
+# Compiling every module would take most of the install. This compiles those that Waggle uses.
+PYTHONDONTWRITEBYTECODE='' .venv/bin/python -c '
+import neurons.miner, neurons.validator, peft, template.cli, template.devnet.subnet, template.report.page
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM'
 echo "$wanted" >"$stamp"

@@ -5,6 +5,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 scripts/setup.sh test
 export PATH="$PWD/.venv/bin:$PATH"
+unset PYTHONDONTWRITEBYTECODE  # the tests start many processes, and the install compiled only some modules
 
 # The SDK's source distribution holds real runtime metadata, against which the tests encode every call.
 sdk=$(python -c 'from importlib.metadata import version; print(version("bittensor"))')
