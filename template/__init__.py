@@ -1,3 +1,3 @@
 """Waggle: a Bittensor subnet on which strangers train one language model together."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

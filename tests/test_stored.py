@@ -1,4 +1,4 @@
-"""What release 0.1.0 wrote must open, whole, in every later one. Never change the files under tests/stored."""
+"""What a release wrote must open, whole, in every later one. Never change the files under tests/stored."""
 
 import json
 import shutil
@@ -41,3 +41,13 @@ def test_its_spec_and_the_devnets_files_open():
     assert Plan.decode((STORED / "devnet.json").read_bytes()).spec == spec
     chain = (STORED / "chain.json").read_bytes()
     assert json.loads(SavedChain.decode(chain).encode())["slots"] == json.loads(chain)["slots"]
+
+
+def test_a_folder_with_receipts_of_version_2_and_only_anchors_passes_its_audit(tmp_path):
+    folder = shutil.copytree(STORED.with_name("0.2.0") / "validator", tmp_path / "node")
+    audit = Audit(folder, STORED / "shards", Compute.parse([]))
+    assert not [*audit.check_seals(), *(fault for number in audit.rounds for fault in audit.check_round(number))]
+    assert (audit.rounds, audit.measured) == ([1, 2, 3, 4], [2, 4])
+    receipts = list(read_receipts(folder))
+    assert {(receipt.version, receipt.precision) for receipt in receipts} == {(2, "fp16"), (2, "fp32")}
+    assert list(Books.decode((folder / "standings.json").read_bytes()).receipts) == receipts[-2:]

@@ -222,7 +222,7 @@ class Learner:
             if not self._plain_head:
                 return project(hidden[None])  # type: ignore[no-any-return]
             fused = SummedLoss.apply if torch.is_grad_enabled() else token_losses
-            return fused(hidden, head.weight, batch.labels).reshape(1, -1, 1)
+            return fused(hidden, head.weight, batch.labels).reshape(1, -1, 1).clone()  # FSDP warns of a view
 
         head.forward = trained_only
         try:

@@ -176,4 +176,5 @@ def embedding_ids(model: CausalLM) -> set[int]:
 
 def blocks(model: CausalLM) -> list[nn.Module]:
     """The repeated layers, which are the units of compiling and of sharding."""
-    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    names = set(model._no_split_modules or ())  # FSDP gives a block a new class, under its own
+    return [module for module in model.modules() if names & {kind.__name__ for kind in type(module).__mro__}]

@@ -102,9 +102,6 @@ def tune(learner: Learner, data: DataIndex, compute: Compute, *, reserve: int = 
     log.info("Precision: %s (%s)", learner.precision, best if compute.precision == "auto" else "as set")
     found = f"memory has room for {max(1, fitting):,}, and over {max(1, useful):,} would be no faster"
     log.info("Micro-batch: %d rows (%s)", learner.micro_batch, "as set" if compute.micro_batch else found)
-    log.info(
-        "torch.compile: %s (%s)",
-        "on" if learner.compiled else "off",
-        why if learner.compiled == compiled else "it failed",
-    )
+    why = why if learner.compiled == compiled else "it failed"
+    log.info("torch.compile: %s (%s)", "on" if learner.compiled else "off", why)
     return has_room

@@ -46,6 +46,7 @@ def outcome(tmp_path_factory, pretrained, answers_folder):
 def test_they_start_step_and_measure_as_one_learner_does(outcome, case):
     found = outcome[0][case]
     assert found["same_start"] and found["step"] < 1e-2 and found["losses"] < 1e-4
+    assert found["blocks_to_compile"] == 2
 
 
 def test_each_matrix_is_orthogonalised_on_one_rank_only(outcome):

@@ -42,6 +42,7 @@ def compare(spec, dataset, compute):
     plain, leader = Learner(spec, dataset.index, compute), ranks.make_learner(spec, dataset.index, compute)
     start, found = plain.weights(), {}
     found["same_start"] = torch.equal(leader.weights(), start)
+    found["blocks_to_compile"] = len(leader._compiler._unwrapped)
     for rows in (dataset.rows(dataset.draw(count)) for count in (7, 2)):  # the second leaves a rank with none
         optimizers.orthogonalize = orthogonalize
         plain.step(rows, 0)
