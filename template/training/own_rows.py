@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers.initialization import no_init_weights
 
 from template.training.model import CausalLM, blocks, load_whole
 
@@ -90,7 +91,7 @@ class OwnRows(TorchDispatchMode):
 
     def load(self, folder: Path, config: "transformers.PreTrainedConfig") -> CausalLM:
         """A pretrained model, of whose files only this rank's rows are read."""
-        with torch.random.fork_rng([]), transformers.initialization.no_init_weights():
+        with torch.random.fork_rng([]), no_init_weights():
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
         model.tie_weights()
         with self._looking_away(), torch.no_grad():
