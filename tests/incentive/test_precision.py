@@ -24,6 +24,7 @@ def measure(quick_spec, dataset):
     def measure(precisions, size=1.0, update=lambda honest, reference: honest):
         learner.score_precisions = precisions
         probe = Probe(learner, dataset, job.weights, reference * size, "seed")
+        measure.for_the_round = probe.precision
         return probe.measure(update(honest, reference) * size, job.stream[:48], with_work=True)
 
     return measure
@@ -41,7 +42,7 @@ def test_a_large_step_is_measured_in_16_bits_and_keeps_its_signals(measure):
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_a_small_step_that_rounding_would_erase_is_measured_in_fp32(measure, monkeypatch, precision):
     exact = measure((), size=1e-3)
-    assert measure((precision,), size=1e-3) == exact
+    assert measure((precision,), size=1e-3) == exact and measure.for_the_round == "fp32"
     monkeypatch.setattr(blur, "MOST_BLUR", 1e30)
     assert drift(exact, measure((precision,), size=1e-3)) > 0.5
 
@@ -56,7 +57,7 @@ def test_a_small_step_that_rounding_would_erase_is_measured_in_fp32(measure, mon
     ids=["faint gain", "faint work", "overflow"],
 )
 def test_an_update_that_16_bits_cannot_show_is_measured_again(measure, update):
-    assert measure(("fp16",), update=update) == measure((), update=update)
+    assert measure((), update=update) == measure(("fp16",), update=update) and measure.for_the_round == "fp16"
 
 
 def test_an_audit_allows_each_precision_its_own_drift_and_no_more():
