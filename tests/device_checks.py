@@ -59,7 +59,7 @@ def a_device_with_no_room_for_the_state_still_screens_and_one_with_none_at_all_s
         _judged_alike(learner, dataset, Workspace())
         with patch("template.incentive.judge.free_memory", lambda _: 0):
             _judged_alike(learner, dataset, Workspace())
-    assert devices == ["cpu"] * 2 + [learner.device.type] * 2 + ["cpu"] * 4
+    assert devices == ["cpu", learner.device.type, "cpu", "cpu"]  # each time after a plain learner
 
 
 def a_device_that_fails_in_a_screen_or_in_a_step_gives_way(learner, dataset):

@@ -79,8 +79,10 @@ class Layout:
         return self.average.fill(torch.empty(self.counts[index], device=device), data, self._seed(index))
 
     def decode_update(self, parts: Iterable[bytes], device: torch.device = CPU) -> Tensor:
-        """Only the packed bytes go to `device`."""
-        delta = torch.empty(self.size, device=device)
+        return self.fill_update(torch.empty(self.size, device=device), parts)
+
+    def fill_update(self, delta: Tensor, parts: Iterable[bytes]) -> Tensor:
+        """Decode into `delta`, and return it. Only the packed bytes go to its device."""
         for index, (part, data) in enumerate(zip(self.ranges, parts, strict=True)):
             self.update.fill(delta[part], data, self._seed(index))
         return delta

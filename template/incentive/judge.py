@@ -181,11 +181,11 @@ class Judge:
             layout, weights = case.layout, case.state.in_workspace()[0].to(device)
             reference = layout.decode_update(case.reference, device)
             probe = Probe(self._learner, self._dataset, weights, reference, case.seed)
+            delta = torch.empty_like(reference)  # for each update in turn
             for uid, submission in submissions.items():
-                delta = layout.decode_update(map(submission.part, range(len(layout))), device).mul_(scales[uid])
+                layout.fill_update(delta, map(submission.part, range(len(layout)))).mul_(scales[uid])
                 findings[uid].signals = probe.measure(delta, submission.claimed, uid in with_work)
                 findings[uid].cosine = _dot(delta, reference, layout) / norm**2
-                del delta  # before the next takes as much memory again
             return Measured(findings, probe.reference_gain, submissions, scales, probe.precision)
 
         if (device := self._screening_device(case.state)) != CPU:

@@ -158,10 +158,15 @@ class Learner:
     @torch.no_grad()
     def load_moved(self, weights: Tensor, delta: Tensor, step: float, embeddings: bool = True) -> None:
         """Load `weights` − `step` × `delta`, worked out where they lie. Without `embeddings`, those do not move."""
+        alone = self.ranks == 1 and not self.sharded
         for _, parameter, span in self._spans():
-            moves = embeddings or span not in self.embedding_ranges
-            values = torch.sub(weights[span], delta[span], alpha=step) if moves else weights[span]
-            parameter.copy_(self._placed(parameter, values.view(parameter.shape)))
+            base, move = weights[span].view(parameter.shape), delta[span].view(parameter.shape)
+            if not embeddings and span in self.embedding_ranges:
+                parameter.copy_(self._placed(parameter, base))
+            elif alone and base.device == parameter.device:  # in one pass, with no memory taken
+                torch.sub(base, move, alpha=step, out=parameter)
+            else:
+                parameter.copy_(self._placed(parameter, torch.sub(base, move, alpha=step)))
 
     def _placed(self, parameter: Tensor, values: Tensor) -> Tensor:
         """`values` as this rank holds the parameter."""
