@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 LEAST_WIDTH = 128  # below which the call costs more than it saves
+TRANSPOSES_WELL = torch.backends.cpu.get_cpu_capability() == "AVX512"  # on AVX2, oneDNN takes twice the BLAS's time
 
 
 def _suits(inputs: Tensor, weight: Tensor) -> bool:
@@ -15,6 +16,8 @@ def _suits(inputs: Tensor, weight: Tensor) -> bool:
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not (weight.is_contiguous() or TRANSPOSES_WELL):
+        return functional.linear(inputs, weight, bias)
     out: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return out
 
