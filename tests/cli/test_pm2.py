@@ -41,6 +41,7 @@ def pm2():
         pm2("kill")
 
 
+@pytest.mark.long
 def test_bad_settings_stop_a_neuron_for_good(pm2):
     pm2("start", ECOSYSTEM, "--only", "waggle-validator", "--", "--netuid", 1, "--walet.name", "x")
     pm2("start", ROOT / "neurons/miner.py", "--", "--netuid", 1, "--walet.name", "x")

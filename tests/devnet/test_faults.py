@@ -41,6 +41,7 @@ def test_a_seed_repeats_its_schedule():
 
 
 @pytest.mark.unhurried
+@pytest.mark.long
 def test_a_devnet_resumes_after_every_process_was_killed_at_once(tmp_path, spec_file, data_folder):
     folder = tmp_path / "net"
     flags = ["--dir", folder, "--run", spec_file, "--data", data_folder, "--miners", "1", "--rounds", "1000"]

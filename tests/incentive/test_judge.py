@@ -134,6 +134,7 @@ def test_with_no_reference_no_one_is_judged(learner, dataset, warm):
         Judge(learner, dataset).judge(case, Standings(run=DIGEST))
 
 
+@pytest.mark.long
 def test_copies_and_shortcuts_earn_nothing_or_less_than_their_compute(play):
     made = {}
 

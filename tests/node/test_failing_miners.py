@@ -3,6 +3,8 @@
 from dataclasses import replace
 from unittest.mock import AsyncMock
 
+import pytest
+
 from neurons.validator import Validator
 from template.averaging.state import Step
 from template.devnet.cheats import BadReducer
@@ -93,6 +95,7 @@ async def test_a_dead_daemon_is_started_again(net, quick_spec, dataset, caplog):
     assert "daemon died" in caplog.text and net.receipts(3)[3].gain is not None
 
 
+@pytest.mark.long
 async def test_a_deregistered_miner_says_so_and_no_standing_moves_to_the_wrong_one(net, quick_spec, dataset, caplog):
     ledger = net.local.ledger
 

@@ -20,6 +20,7 @@ def sealers(net):
     return {number: uids[seal.signer] for number, seal in net.seals().items() if number}
 
 
+@pytest.mark.long
 async def test_the_second_takes_over_and_the_first_returns_a_thousand_blocks_later(net, quick_spec, dataset):
     await net.begin(quick_spec.changed(timing={"train": 82}), dataset, [1, 2, 3], rounds=14)
     await net.kill_at(2, Point.COMMITTED, 1)

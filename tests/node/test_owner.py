@@ -13,6 +13,7 @@ from template.storage.checkpoints import Checkpoints, read_about, read_group
 from tests.kit import TINY_SPEC, succeeded, waggle
 
 
+@pytest.mark.long
 async def test_a_run_is_amended_ended_and_followed_by_one_from_its_weights(
     net, quick_spec, dataset, data_folder, wallet_folder
 ):

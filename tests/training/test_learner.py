@@ -126,7 +126,12 @@ def trained(spec, dataset, *flags):
     [
         ("--neuron.micro_batch 3", 1e-3, lambda learner: learner.micro_batch == 3),
         ("--neuron.gradient_checkpointing", 1e-6, lambda learner: learner.model.is_activation_checkpointing),
-        ("--neuron.compile", 1e-3, lambda learner: torch._dynamo.utils.counters["stats"]["unique_graphs"]),
+        pytest.param(
+            "--neuron.compile",
+            1e-3,
+            lambda learner: torch._dynamo.utils.counters["stats"]["unique_graphs"],
+            marks=pytest.mark.long,
+        ),
         ("--neuron.precision bf16", 0.1, None),
         ("--neuron.precision fp16", 0.05, None),
     ],

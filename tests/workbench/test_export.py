@@ -87,6 +87,7 @@ def test_marks_worked_by_hand():
     assert found == pytest.approx({"exact_match": 1 / 4, "accuracy": 3 / 4, "f1": (1 + 0 + 1 + 1) / 4})
 
 
+@pytest.mark.long
 def test_a_hub_model_is_pinned_trained_evaluated_and_pushed(hub, pretrained, answers_folder):
     hub.repositories["org/base"] = {path.name: path.read_bytes() for path in pretrained.iterdir()}
     Path("run.toml").write_text(lora_spec('hub = "org/base"'))

@@ -99,6 +99,7 @@ def test_the_best_and_the_last_few_are_kept_and_a_failed_write_harms_none(spec):
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@pytest.mark.long
 def test_two_ranks_take_the_steps_that_one_does(parallel, answers_folder):
     """On rows of unequal length, in uneven shares, resumed from one rank's checkpoint."""
     text = TINY_SPEC.replace("steps = 12", "steps = 2").replace("batch = 8", "batch = 5")
