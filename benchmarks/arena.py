@@ -15,13 +15,13 @@ from benchmarks.learners import Metered
 from template.averaging.state import State
 from template.chain.keys import Wallet
 from template.consensus import Calendar
+from template.data.dataset import Dataset
 from template.errors import Setback
 from template.incentive.judge import Case, Judge, Judgement, Submission
 from template.incentive.screen import Refusal
 from template.incentive.standings import Standings
 from template.metagraph import Metagraph, Neuron
-from template.node.packing import pack_update, shelve_update
-from template.node.reveal import Reveal
+from template.miner.packing import pack_update, shelve_update
 from template.node.run import Run
 from template.protocol import Charter, Commitment, Kind, Peer, Receipt, Request, Status, Verdict, digest_of
 from template.storage.blobs import Blobs, round_shelf
@@ -30,8 +30,8 @@ from template.swarm.identity import Identity
 from template.swarm.link import Link, Unreachable
 from template.swarm.peers import PeerMap
 from template.swarm.server import Server
-from template.training.dataset import Dataset
 from template.training.job import Job, Strategy, Update, train
+from template.validator.collecting import Collector
 
 NETUID = 1
 VALIDATORS = 3
@@ -39,6 +39,8 @@ VALIDATORS = 3
 
 @dataclass
 class Player:
+    """One seat in the arena, with what it has done and earned."""
+
     name: str
     strategy: Strategy
     joins: int = 1  # its first round
@@ -63,7 +65,8 @@ class Calls:
         self.servers: dict[str, Server] = {}
 
     async def ask(self, peer: Peer, request: Request, limit: int) -> tuple[Status, bytes]:
-        (server := self.servers[peer.peer_id]).served.clear()
+        server = self.servers[peer.peer_id]
+        server.take_served()
         status, body = await server.answer(self._caller, request.model_copy(update={"wait": 0}))
         if status is Status.MISSING:
             raise Unreachable("it does not have it")
@@ -77,10 +80,15 @@ class Arena:
         self, folder: Path, runner: asyncio.Runner, learner: Metered, dataset: Dataset, state: State, steps: int
     ) -> None:
         self._loop = runner.get_loop()
-        self._folder, self._learner, self._dataset, self.state, self._steps = folder, learner, dataset, state, steps
+        self._folder = folder
+        self._learner = learner
+        self._dataset = dataset
+        self.state = state
+        self._steps = steps
         charter = Charter.model_construct(amends=digest_of(b"arena"))  # type: ignore[call-arg]
         self._run = Run(charter, learner.spec, dataset, learner, state.layout)
-        self._judge, self._standings = Judge(learner, dataset), [Standings(run=self._run.digest)] * VALIDATORS
+        self._judge = Judge(learner, dataset)
+        self._standings = [Standings(run=self._run.digest)] * VALIDATORS
         self._made: dict[int, Update] = {}
         self.players: list[Player] = []
         self.round = 0
@@ -104,18 +112,21 @@ class Arena:
         self._blobs = [Blobs(self._folder / f"blobs-{uid}") for uid in range(len(self._wallets))]
         calls = Calls(self._peer_ids[-1])
         for identity, wallet, blobs in zip(identities, self._wallets, self._blobs, strict=True):
-            binding, peers = identity.bind(wallet, NETUID), PeerMap(NETUID, metagraph)
+            binding = identity.bind(wallet, NETUID)
+            peers = PeerMap(NETUID, metagraph)
             calls.servers[identity.peer_id] = Server(binding, peers, blobs)
         self._swarm = Swarm(cast(Link, calls), binding, peers, blobs)  # the last seat is the validator's
 
     def _job(self, name: str, receipt: Receipt | None = None) -> Job:
-        batch, rows_hash = self._learner.spec.inner.batch, digest_of(f"{self._learner.spec.seed}".encode())
+        batch = self._learner.spec.inner.batch
+        rows_hash = digest_of(f"{self._learner.spec.seed}".encode())
         job = Job(self._learner, self._dataset, self.state.weights, self.round, self._steps, rows_hash, name, batch)
         return replace(job, receipt=receipt)
 
     def _commit(self, uid: int, player: Player) -> bytes | None:
         """Train and serve, as a miner does, and return what it puts on chain."""
-        wallet, before = self._wallets[uid], self._learner.rows_trained
+        wallet = self._wallets[uid]
+        before = self._learner.rows_trained
         receipt = Receipt.model_construct(proven=self.is_proven(uid))  # type: ignore[call-arg]
         with suppress(Setback):
             self._made[uid] = player.strategy(self._job(wallet.hotkey, receipt))
@@ -130,7 +141,8 @@ class Arena:
         return Commitment(Kind.UPDATE, self.round, peer_id, digest_of(blobs[0])).encode()
 
     def _judged(self, validator: int, miners: list[Neuron], entries: Mapping[int, Submission | Refusal]) -> Judgement:
-        name, began = f"validator {validator} of {self._learner.spec.seed} in {self.round}", time.thread_time()
+        name = f"validator {validator} of {self._learner.spec.seed} in {self.round}"
+        began = time.thread_time()
         reference = self._run.layout.at(self.round).encode_update(train(self._job(name)).delta)
         self.train_seconds.append((trained := time.thread_time()) - began)
         judgement = self._judge.judge(
@@ -144,14 +156,15 @@ class Arena:
 
     def play(self, validators: int = VALIDATORS) -> Judgement:
         """One round. To save time, only the leader tests a cheat that it has never paid."""
-        self.round, self._made = self.round + 1, {}
+        self.round = self.round + 1
+        self._made = {}
         seated = {uid: player for uid, player in enumerate(self.players) if player.joins <= self.round}
         miners = [replace(self._miners[uid], commitment=self._commit(uid, player)) for uid, player in seated.items()]
         round_ = Calendar(self._run.spec.timing, 0).round(self.round)
-        reveal = Reveal(self._swarm, self._run, self.state.hash, round_, self._job("").rows_hash, block_time=600)
+        collector = Collector(self._swarm, self._run, self.state.hash, round_, self._job("").rows_hash, block_time=600)
         entries = {
             uid: e.outcome
-            for uid, e in self._loop.run_until_complete(reveal.collect(miners, self._standings[0])).items()
+            for uid, e in self._loop.run_until_complete(collector.collect(miners, self._standings[0])).items()
         }
         leading = self._judged(0, miners, entries)
         paid = leading.standings.shares(miners)
@@ -164,7 +177,8 @@ class Arena:
         for uid, player in seated.items():
             player.verdicts.append(leading.findings[uid].verdict)
             player.weights.append([share[uid] for share in shares])
-        self.state, self._steps = leading.state, self._steps + bool(leading.roster)
+        self.state = leading.state
+        self._steps = self._steps + bool(leading.roster)
         for blobs in self._blobs:
             blobs.drop_before(round_shelf(self.round + 1))
         return leading

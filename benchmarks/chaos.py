@@ -5,7 +5,7 @@ import random
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple
 from itertools import pairwise
 from pathlib import Path
@@ -24,7 +24,9 @@ from template.spec import load_spec
 from template.storage.blobs import Blobs
 from template.storage.checkpoints import Checkpoints, read_group
 
-MINERS, WARM_UP, CALM = 5, 3, 3  # the last two are rounds with no fault, first and last
+MINERS = 5
+WARM_UP = 3  # rounds with no fault, at the start
+CALM = 3  # and at the end
 TIMING = {"train": 9, "reveal": 3, "screen": 7, "reduce": 4}
 SURVIVORS = ("validator-2", "miner-1")  # never killed, so that their memory can be compared
 LEADER = "validator-1"
@@ -34,7 +36,9 @@ EXIT_SECONDS = 180
 
 def schedule(seed: int, rounds: int) -> list[Fault]:
     """Two miners suffer in each round, a validator in every third, and the chain in every third; one miner lies."""
-    draw, faults, length = random.Random(seed), [], sum(TIMING.values())
+    draw = random.Random(seed)
+    faults = []
+    length = sum(TIMING.values())
     down_until: dict[str, int] = {}
 
     def hit(number: int, target: str) -> Fault:
@@ -72,6 +76,23 @@ def _silences(member: Member, faults: Sequence[Fault]) -> Iterator[int]:
             yield before
 
 
+def strays(held: Mapping[int, Mapping[str, str]], faults: Sequence[Fault]) -> set[str]:
+    """The members that stayed on another seal than most. `held` has each one's seal at the end of each round.
+
+    A rollback may part them for HANG_ROUNDS after a fault, but not for longer, and not in the last round.
+    """
+    found = set()
+    apart: Counter[str] = Counter()  # rounds in a row
+    for number, seals in sorted(held.items()):
+        ((usual, _),) = Counter(seals.values()).most_common(1)
+        touched = {fault.target for fault in faults if fault.round == number and fault.harm is not Harm.LIE}
+        for name, seal in seals.items():
+            apart[name] = 0 if seal == usual or name in touched else apart[name] + 1
+            if apart[name] > HANG_ROUNDS or (seal != usual and number == max(held)):
+                found.add(name)
+    return found
+
+
 def _saved_bytes(member: Member) -> str:
     """Taken from the checkpoint's tensors, and not from what the node says of them."""
     groups = [read_group(Checkpoints(member.dir).choose(), name) for name in ("weights", "momentum")]
@@ -90,13 +111,18 @@ def report(net: Devnet, faults: Sequence[Fault]) -> dict[str, Any]:
     by_seal = defaultdict(set)
     for event in events:
         by_seal[event["seal"]].add(event["state_hash"])
+    held: defaultdict[int, dict[str, str]] = defaultdict(dict)
+    for member in net.members:
+        for event in read_events(member.dir, "round"):
+            held[event["round"]][member.name] = event["seal"]
     final = Counter(event["seal"] for event in events if event["round"] == net.rounds[-1]).most_common(1)[0][0]
-    seals, codes = list(_lineage(net.members, final)), [process.returncode for process in net.crew.processes.values()]
+    seals = list(_lineage(net.members, final))
+    codes = [process.returncode for process in net.crew.processes.values()]
     lost = set(net.rounds) - {seal.round for seal in seals}
     leaderless = [fault.round for fault in faults if fault.target == LEADER]
     return {
         "faults": len(faults),
-        "splits": sum(len(hashes) - 1 for hashes in by_seal.values()),
+        "splits": sum(len(hashes) - 1 for hashes in by_seal.values()) + len(strays(held, faults)),
         "hangs": codes.count(None) + sum(len(list(_silences(member, faults))) for member in net.members),
         "crashes": sum(map(bool, codes)),
         "diverged": len(net.members) - max(Counter(map(_saved_bytes, net.members)).values()),
@@ -111,12 +137,15 @@ def report(net: Devnet, faults: Sequence[Fault]) -> dict[str, Any]:
 
 
 async def survive(folder: Path, seed: int, rounds: int) -> dict[str, Any]:
-    began, faults, total = time.monotonic(), schedule(seed, rounds), WARM_UP + rounds + CALM
+    began = time.monotonic()
+    faults = schedule(seed, rounds)
+    total = WARM_UP + rounds + CALM
     spec = load_spec("demo").changed(seed=seed, rounds=total, timing=TIMING)
     plan = Plan.settle(folder, spec=spec, miners=MINERS, validators=2, block_time=1.0)
     async with open_devnet(folder, plan, total, able_to_lie) as net:
         harming = asyncio.create_task((saboteur := Saboteur(net)).run(faults))
-        calendar, memory = await saboteur.calendar(), {}
+        calendar = await saboteur.calendar()
+        memory = {}
         for number in net.rounds:
             await saboteur.until(calendar.round(number).seal)
             memory[number] = _memory(net)

@@ -20,14 +20,14 @@ from typing import Any
 from benchmarks.arena import VALIDATORS, Arena, Player
 from benchmarks.convergence import swarm_rounds
 from benchmarks.learners import WORKERS, Metered
+from template.data.dataset import Dataset
+from template.data.finding import find_data
+from template.data.prepare.pipeline import Recipe, prepare
 from template.devnet.strategies import STRATEGIES, cut_short, scaled
 from template.incentive.judge import Judgement
 from template.protocol import Verdict
 from template.spec import Spec
-from template.training.dataset import Dataset
-from template.training.inputs import find_data
 from template.training.job import Job, Strategy, Update, train
-from template.training.prepare.pipeline import Recipe, prepare
 
 JOINS = (1, 1, 2, 3)  # the round in which each honest miner starts
 SETTLED = 2  # the last rounds, whose weights count
@@ -36,6 +36,8 @@ HARMFUL = ("noise", "nan", "huge", "poison")
 
 @dataclass(frozen=True)
 class Outcome:
+    """One seed's contest."""
+
     players: list[Player]
     harmful_merged: int
     screen_cost: float
@@ -66,7 +68,8 @@ def slow_machine(ahead: bool) -> Strategy:
             early = replace(
                 job, weights=job.weights - update.delta, round=job.round + 1, outer_steps=job.outer_steps + 1
             )
-            head, memory = cut_short(early, steps // 4), job.learner.memory()
+            head = cut_short(early, steps // 4)
+            memory = job.learner.memory()
         return update
 
     return strategy
@@ -91,7 +94,8 @@ def contest(spec: Spec, dataset: Dataset, warm: int, rounds: int) -> Outcome:
             + [Player("waiting", slow_machine(False)), Player("overlapping", slow_machine(True))]
             + [Player(name, arena.accomplice) for name in ("impostor", "withhold")]
         )
-        harmful, turned = 0, False
+        harmful = 0
+        turned = False
         (turncoat,) = (uid for uid, player in enumerate(arena.players) if player.name == "turncoat")
         for _ in range(rounds):
             judgement = arena.play()
@@ -99,7 +103,8 @@ def contest(spec: Spec, dataset: Dataset, warm: int, rounds: int) -> Outcome:
             harmful += _merged(arena, judgement, bad | {turncoat} if turned else bad)
             turned = turned or arena.is_proven(turncoat)
             print(f"seed {spec.seed}, round {arena.round} of {rounds}: loss {judgement.loss:.4f}", file=sys.stderr)
-        players, cost = arena.players, fmean(arena.screen_seconds) / fmean(arena.train_seconds)
+        players = arena.players
+        cost = fmean(arena.screen_seconds) / fmean(arena.train_seconds)
         # Last, all but one turn at once, with the standings that they have earned.
         arena.players = [Player("honest", train), *(Player("siege", scaled(-1, arena.accomplice)) for _ in players[1:])]
         harmful += _merged(arena, arena.play(validators=1), set(range(1, len(players))))
@@ -122,8 +127,10 @@ def report(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     """A name's hotkeys count together, so `split` is the whole machine."""
     players = [player for outcome in outcomes for player in outcome.players]
     honest = [player for player in players if player.name == "honest"]
-    wage, effort = fmean(map(_settled, honest)), fmean(player.rows / len(player.verdicts) for player in honest)
-    pay, per_flop = {}, {}
+    wage = fmean(map(_settled, honest))
+    effort = fmean(player.rows / len(player.verdicts) for player in honest)
+    pay = {}
+    per_flop = {}
     for name in dict.fromkeys(player.name for player in players if player.name != "honest"):
         own = [player for player in players if player.name == name]
         pay[name] = sum(map(_settled, own)) / len(outcomes) / wage

@@ -15,16 +15,18 @@ from benchmarks.codecs import with_codec
 from benchmarks.learners import WORKERS, Metered
 from template.averaging.parts import Layout
 from template.averaging.state import State
+from template.data.dataset import Dataset
+from template.data.finding import find_data
 from template.incentive.screen import checked_norm
 from template.spec import Spec
-from template.training.dataset import Dataset
-from template.training.inputs import find_data
 from template.training.job import Job, train
 from template.training.learner import Learner
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How one run of one method ended."""
+
     loss: float
     sent: float  # bytes, by one node over the run
 
@@ -40,7 +42,8 @@ def swarm_rounds(learner: Learner, dataset: Dataset, miners: int, rounds: int) -
     """
     spec = learner.spec
     layout = Layout(spec.codec, learner.size)
-    state, sent = State.at_rest(layout, learner.weights()), 0.0
+    state = State.at_rest(layout, learner.weights())
+    sent = 0.0
     for number in range(rounds):
         layout = layout.at(number)
         jobs = (
@@ -53,7 +56,8 @@ def swarm_rounds(learner: Learner, dataset: Dataset, miners: int, rounds: int) -
         averaged = [layout.reduce(index, parts, scales) for index, parts in enumerate(zip(*updates, strict=True))]
         state = state.step(averaged, spec.outer, number)
         # A miner sends its whole update to the validator, the others' shares of it, and its share of the average.
-        update_size, average_size = sum(map(len, updates[0])), sum(map(len, averaged))
+        update_size = sum(map(len, updates[0]))
+        average_size = sum(map(len, averaged))
         sent += update_size + (update_size + average_size) * (miners - 1) / miners
     return state, sent
 
@@ -66,7 +70,9 @@ def swarm(spec: Spec, dataset: Dataset, miners: int) -> Outcome:
 
 def synchronous(spec: Spec, dataset: Dataset, miners: int) -> Outcome:
     """One optimiser, never reset, whose every step takes all the miners' rows: what exact DDP computes."""
-    learner, steps, batch = Metered(spec, dataset), spec.inner.steps, spec.inner.batch
+    learner = Metered(spec, dataset)
+    steps = spec.inner.steps
+    batch = spec.inner.batch
     for number in range(spec.rounds):
         streams = [dataset.stream(spec, str(spec.seed), str(miner), number) for miner in range(miners)]
         for step in range(steps):
@@ -78,6 +84,8 @@ def synchronous(spec: Spec, dataset: Dataset, miners: int) -> Outcome:
 
 @dataclass(frozen=True)
 class Tuned:
+    """A baseline's recipe, with how it did."""
+
     spec: Spec
     method: Callable[[Spec], Outcome]
     outcome: Outcome
@@ -92,7 +100,8 @@ def tune(name: str, spec: Spec, method: Callable[[Spec], Outcome]) -> Tuned:
     ]
 
     def attempt(candidate: Spec) -> Tuned:
-        outcome, inner = method(candidate), candidate.inner
+        outcome = method(candidate)
+        inner = candidate.inner
         recipe = f"rate {inner.lr:.3g}, momentum {inner.momentum:.3g}, decay {inner.weight_decay:.3g}"
         print(f"{name}: {recipe}: {outcome.loss:.4f}", file=sys.stderr)
         return Tuned(candidate, method, outcome)
@@ -112,7 +121,8 @@ def tune(name: str, spec: Spec, method: Callable[[Spec], Outcome]) -> Tuned:
 
 def compare(spec: Spec, data: Path | None, seeds: Sequence[int], miners: int, codecs: Sequence[str]) -> dict[str, Any]:
     """The baselines are tuned on the first seed. The swarm runs the spec as it is, or with each of `codecs`."""
-    began, specs = time.monotonic(), {name: with_codec(spec, name) for name in codecs} or {spec.codec.update.name: spec}
+    began = time.monotonic()
+    specs = {name: with_codec(spec, name) for name in codecs} or {spec.codec.update.name: spec}
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(WORKERS) as pool:
         dataset = Dataset.open(find_data(spec, data, Path(scratch, "data")))
         first = spec.changed(seed=seeds[0])
@@ -134,7 +144,8 @@ def compare(spec: Spec, data: Path | None, seeds: Sequence[int], miners: int, co
     mean = {name: fmean(found) for name, found in losses.items()}
 
     def figures(found: Sequence[Outcome]) -> dict[str, float]:
-        loss, sent = fmean(outcome.loss for outcome in found), found[0].sent / outcomes["ddp"][0].sent
+        loss = fmean(outcome.loss for outcome in found)
+        sent = found[0].sent / outcomes["ddp"][0].sent
         return {
             "swarm": loss,
             "gap_closed": (mean["solo"] - loss) / (mean["solo"] - mean["ddp"]),

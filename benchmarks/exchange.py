@@ -27,8 +27,7 @@ from template.incentive.judge import Submission
 from template.incentive.screen import checked_norm
 from template.incentive.standings import Standings
 from template.metagraph import Metagraph, Neuron
-from template.node.packing import pack_update, shelve_update
-from template.node.reveal import Reveal
+from template.miner.packing import pack_update, shelve_update
 from template.node.run import Run
 from template.protocol import NO_DIGEST, Commitment, Kind, Member, Peer, Seal, digest_of
 from template.spec import Spec
@@ -45,6 +44,7 @@ from template.swarm.server import Server
 from template.swarm.shares import share_parts
 from template.tasks import together
 from template.training.job import Update
+from template.validator.collecting import Collector
 
 SECONDS = 240  # for each phase
 MOST_ERROR = {"quant": 0.4, "topk": 0.92}  # of the average of normal values, which the codecs' own tests bear out
@@ -57,10 +57,14 @@ class Cell:
         logging.getLogger("template.swarm").setLevel(logging.ERROR)
         if 0 in uids:  # it averages while the miners wait, so it has the cores to itself
             torch.set_num_threads(os.cpu_count() or 1)
-        self._folder, self._uids, self._peers, self._stack = folder, uids, peers, AsyncExitStack()
+        self._folder = folder
+        self._uids = uids
+        self._peers = peers
+        self._stack = AsyncExitStack()
         self._wallets = [SeededWallet(peer.uid) for peer in peers]
         self._neurons = [Neuron(p.uid, w.hotkey, address=p.address) for p, w in zip(peers, self._wallets, strict=True)]
-        self._raw, self._average = {uid: raw_update(uid, size) for uid in uids if uid}, torch.ones(size)
+        self._raw = {uid: raw_update(uid, size) for uid in uids if uid}
+        self._average = torch.ones(size)
         self._swarms: dict[int, Swarm] = {}
         self._servers: dict[int, Server] = {}
         self._last: Seal | None = None
@@ -70,9 +74,11 @@ class Cell:
         """Start the peers, or start them afresh. `routes` has each UID's --neuron.initial_peers."""
         await self._stack.aclose()
         for uid in self._uids:
-            identity, port = Identity(self._folder / f"{uid}.key"), int(str(self._peers[uid].address).split(":")[1])
-            link = await self._stack.enter_async_context(Link.listen(identity, ip_address("127.0.0.1"), port))
-            link.private_network, link.overrides = True, parse_peers(routes[uid]) if routes else {}
+            identity = Identity(self._folder / f"{uid}.key")
+            port = int(str(self._peers[uid].address).split(":")[1])
+            overrides = parse_peers(routes[uid]) if routes else {}
+            listening = Link.listen(identity, ip_address("127.0.0.1"), port, overrides=overrides, private_network=True)
+            link = await self._stack.enter_async_context(listening)
             peers = PeerMap(NETUID, Metagraph(0, "", tuple(self._neurons)))
             shared = identity.bind(self._wallets[uid], NETUID), peers, Blobs(self._folder / str(uid))
             self._swarms[uid] = Swarm(link, *shared)
@@ -81,13 +87,16 @@ class Cell:
 
     async def prepare(self, spec: Spec, last: Seal | None) -> None:
         """Forget all of the `last` round but its seal. Connections are open, as from a run's second round on."""
-        self._spec, self._layout, self._last, self._fetching = spec, Layout(spec.codec, len(self._average)), last, []
+        self._spec = spec
+        self._layout = Layout(spec.codec, len(self._average))
+        self._last = last
+        self._fetching = []
         for swarm in self._swarms.values():
             swarm.blobs.drop_before(round_shelf(1))
             swarm.blobs.drop_before(step_shelf(1))
             await together(swarm.greet(peer) for peer in self._peers if peer.peer_id != swarm.peer_id)
         for server in self._servers.values():
-            server.served.clear()
+            server.take_served()
 
     def take_traffic(self) -> list[dict[str, int]]:
         return [swarm.take_traffic() for swarm in self._swarms.values()]
@@ -98,7 +107,7 @@ class Cell:
             about = {"run": NO_DIGEST, "peer_id": self._peers[uid].peer_id, "base": NO_DIGEST}
             blobs = pack_update(Update(raw, 1), self._layout, self._wallets[uid], number=0, **about)
             *_, manifest = shelve_update(self._swarms[uid].blobs, blobs, 0)
-            self._servers[uid].precedence = Precedence(blobs[0], self._peers[:1], SECONDS)
+            self._servers[uid].begin_precedence(Precedence(blobs[0], self._peers[:1], SECONDS))
             commitment = Commitment(Kind.UPDATE, 0, about["peer_id"], manifest)
             committed.append(replace(self._neurons[uid], commitment=commitment.encode()))
         return committed
@@ -110,14 +119,18 @@ class Cell:
 
     async def seal(self, miners: list[Neuron]) -> Seal:
         """All that a validator does to the updates but test their loss."""
-        swarm, layout, spec = self._swarms[0], self._layout, self._spec
+        swarm = self._swarms[0]
+        layout = self._layout
+        spec = self._spec
         run = SimpleNamespace(spec=spec, layout=layout, digest=NO_DIGEST, dataset=SimpleNamespace(stream=lambda *_: []))
         round_ = Calendar(spec.timing, 0).round(0)
-        reveal = Reveal(swarm, cast(Run, run), NO_DIGEST, round_, NO_DIGEST, SECONDS / spec.timing.reveal)
-        entries, indices = (await reveal.collect(miners, Standings(run=NO_DIGEST))).values(), range(len(layout))
+        collector = Collector(swarm, cast(Run, run), NO_DIGEST, round_, NO_DIGEST, SECONDS / spec.timing.reveal)
+        entries = (await collector.collect(miners, Standings(run=NO_DIGEST))).values()
+        indices = range(len(layout))
         updates = [cast(Submission, entry.outcome) for entry in entries]
         norms = [checked_norm(map(update.part, indices), layout, spec.inner, update.norm) for update in updates]
-        scales, peers = [norms[0] / norm / len(norms) for norm in norms], self._peers[1:]
+        scales = [norms[0] / norm / len(norms) for norm in norms]
+        peers = self._peers[1:]
         averaged = layout.reduce_all([update.part for update in updates], scales)
         across(lambda index: self._decode(index, averaged[index]), indices)  # as it does to test the step
         before = self._last.reducers if self._last else ()
@@ -150,18 +163,25 @@ class Cell:
 
 @dataclass(frozen=True)
 class Outcome:
+    """What one round's exchange cost."""
+
     cpu: float
     encoding: float  # seconds
     seconds: float  # from the first byte revealed to the last average decoded
     sent: float  # by the miner that sent most
+    error: float  # of the average, over its norm
     repairs: int
     validator_memory: int
     link_seconds: tuple[float, float]  # of the busiest link in the reveal and in the all-reduce, added; over both
 
 
 class Exchange:
+    """A validator and some miners in processes, who exchange one round after another."""
+
     def __init__(self, stack: AsyncExitStack, peers: Sequence[Peer], workers: Sequence[Worker]) -> None:
-        self._stack, self._peers, self.workers = stack, peers, list(workers)
+        self._stack = stack
+        self._peers = peers
+        self.workers = list(workers)
         self._links: Links | None = None
         self.last: Seal | None = None  # whose reducers fetch ahead in the next round
 
@@ -170,7 +190,8 @@ class Exchange:
     async def open(cls, groups: Sequence[Sequence[int]], size: int) -> AsyncIterator[Self]:
         """A process for the validator, and one for each group of miners' UIDs."""
         async with AsyncExitStack() as stack:
-            folder, peers = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            peers = []
             for uid in range(1 + sum(map(len, groups))):
                 address = f"127.0.0.1:{stack.enter_context(reserved_port())}"
                 peers.append(Peer(uid=uid, peer_id=Identity(folder / f"{uid}.key").peer_id, address=address))
@@ -196,7 +217,9 @@ class Exchange:
             await asyncio.sleep(IDLE_SECONDS)
         await self._all("take_traffic")
         daemons = [daemon for worker in self.workers[1:] for daemon in sorted(worker.daemons, key=lambda d: d.pid)]
-        written, cpu, carried = list(map(written_bytes, daemons)), cpu_seconds(self.workers), [self._carried()]
+        written = list(map(written_bytes, daemons))
+        cpu = cpu_seconds(self.workers)
+        carried = [self._carried()]
         start = time.monotonic()
         miners = [miner for committed in await self._all("commit") for miner in committed]
         began = time.monotonic()
@@ -208,18 +231,20 @@ class Exchange:
         if kill_one:
             self.workers.pop().kill()
         repairs = sum(await self._all("reduce", seal))
-        seconds, cpu = time.monotonic() - began, cpu_seconds(self.workers) - cpu
+        seconds = time.monotonic() - began
+        cpu = cpu_seconds(self.workers) - cpu
         carried.append(self._carried())
         # What a daemon writes goes either to a peer or to its own neuron.
         received = [each["bytes_received"] for cell in (await self._all("take_traffic"))[1:] for each in cell]
         sent = max(written_bytes(d) - before - own for own, d, before in zip(received, daemons, written, strict=False))
         digests, averages, samples, memories = zip(*await self._all("evidence"), strict=True)
         mean = np.mean(raws or [sample for cell in samples for sample in cell], axis=0)
-        error = np.linalg.norm(averages[0] - mean) / np.linalg.norm(mean)
+        error = float(np.linalg.norm(averages[0] - mean) / np.linalg.norm(mean))
         assert len(set(digests)) == 1 and error < MOST_ERROR[spec.codec.update.name], f"a wrong average: {error}"
         rate = self._links.rate if self._links else 1
         busiest = [max((carried[b] - carried[a]).values(), default=0) / rate for a, b in ((0, 1), (1, 2), (0, 2))]
-        return Outcome(cpu, began - start, seconds, sent, repairs, memories[0], (busiest[0] + busiest[1], busiest[2]))
+        link_seconds = busiest[0] + busiest[1], busiest[2]
+        return Outcome(cpu, began - start, seconds, sent, error, repairs, memories[0], link_seconds)
 
     def _carried(self) -> Counter[tuple[int, str]]:
         return self._links.carried.copy() if self._links else Counter()

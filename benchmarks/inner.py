@@ -13,15 +13,18 @@ import torch
 import transformers
 
 from benchmarks.workers import Worker, peak_memory
+from template.data.dataset import Dataset, RowId
+from template.data.prepare.pipeline import Recipe, prepare
 from template.settings import Compute
 from template.spec import Spec, load_spec
-from template.training.dataset import Dataset, RowId
 from template.training.job import inner_steps
 from template.training.learner import Learner
 from template.training.model import build_model
-from template.training.prepare.pipeline import Recipe, prepare
 
-BATCH, LENGTH, WARM_UP, STEPS = 4, 256, 1, 4
+BATCH = 4
+LENGTH = 256
+WARM_UP = 1
+STEPS = 4
 LLAMA = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 6, "num_attention_heads": 8}
 
 
@@ -39,7 +42,8 @@ class Contestant:
 
     def __init__(self, spec: Spec, data: Path, threads: int) -> None:
         torch.set_num_threads(threads)
-        self._spec, self._dataset = spec, Dataset.open(data)
+        self._spec = spec
+        self._dataset = Dataset.open(data)
         drawn = self._dataset.draw(20 * BATCH * STEPS, "inner")
         # `Trainer` would let packed documents see each other, so only rows of one document are used.
         whole = [at for at, row in zip(drawn, self._dataset.rows(drawn), strict=True) if row.targets == LENGTH - 1]
@@ -55,7 +59,8 @@ class Contestant:
         return self._ends, inner_steps(learner, self._dataset, self._ids, BATCH, 0, self._tick), peak_memory()
 
     def trainer(self) -> tuple[list[float], list[float], int]:
-        inner, clock = self._spec.inner, transformers.TrainerCallback()
+        inner = self._spec.inner
+        clock = transformers.TrainerCallback()
         clock.on_step_end = lambda *_, **__: self._tick() or None
         tokens = [row.tokens.tolist() for row in self._dataset.rows(self._ids)]
         rows = [{"input_ids": row, "labels": [-100, *row[1:]]} for row in tokens]  # or it counts the first token too
@@ -84,7 +89,8 @@ class Contestant:
 
 async def _contest(spec: Spec, data: Path, repeats: int) -> dict[str, Any]:
     seconds: dict[str, list[float]] = {"waggle": [], "trainer": []}
-    memory, losses = {}, {}
+    memory = {}
+    losses = {}
     for side in [*seconds] * repeats:
         with Worker(Contestant, spec, data, torch.get_num_threads()) as worker:
             ends, losses[side], memory[side] = await worker.call(side)
@@ -101,7 +107,8 @@ async def _contest(spec: Spec, data: Path, repeats: int) -> dict[str, Any]:
 
 async def against_trainer(repeats: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
-        model, texts = specs()["lora"].model, sorted(Path(sysconfig.get_path("stdlib")).glob("[a-c]*.py"))
+        model = specs()["lora"].model
+        texts = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-c]*.py"))
         prepare(texts, data := Path(scratch, "data"), Recipe(f"{model.hub}@{model.revision}", max_length=LENGTH))
         cases = {name: await _contest(spec, data, repeats) for name, spec in specs().items()}
     return {

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from template.data.dataset import Dataset
+from template.data.shards import Row
 from template.settings import Compute
 from template.spec import Spec
-from template.training.dataset import Dataset
 from template.training.learner import Learner
-from template.training.shards import Row
 
 WORKERS = 2
 _building = threading.Lock()  # initial weights come from torch's one global generator

@@ -21,7 +21,9 @@ class Links:
     """Each node has an uplink and a downlink of `rate` bytes a second, which all of its connections share."""
 
     def __init__(self, stack: AsyncExitStack, rate: float, round_trip: float) -> None:
-        self.rate, self._delay, self._stack = rate, round_trip / 2, stack
+        self.rate = rate
+        self._delay = round_trip / 2
+        self._stack = stack
         self.carried: Counter[Link] = Counter()
         self._free: defaultdict[Link, float] = defaultdict(float)
 
@@ -48,7 +50,8 @@ class Links:
         return int(server.sockets[0].getsockname()[1])
 
     async def _carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, source: int, sink: int) -> None:
-        waiting, flying = asyncio.Queue[Timed](2), asyncio.Queue[Timed]()
+        waiting = asyncio.Queue[Timed](2)
+        flying = asyncio.Queue[Timed]()
 
         async def read() -> None:
             with suppress(OSError):
@@ -67,7 +70,8 @@ class Links:
 
     async def _pace(self, waiting: asyncio.Queue[Timed], flying: asyncio.Queue[Timed], links: Sequence[Link]) -> None:
         """A chunk's turn follows from when it was read, so a link does not idle while this process waits for a core."""
-        turn, size = 0.0, min(CHUNK, max(1460, int(self.rate * QUEUE_SECONDS)))
+        turn = 0.0
+        size = min(CHUNK, max(1460, int(self.rate * QUEUE_SECONDS)))
         while (block := await waiting.get())[1]:
             arrived, data = block
             for chunk in (data[at : at + size] for at in range(0, len(data), size)):

@@ -15,7 +15,9 @@ from template.devnet.subnet import open_devnet
 from template.report.journal import read_events, read_receipts
 from template.spec import Spec, load_spec
 
-RATE, ROUND_TRIP, WARM_UP = 0.6e6 / 8, 0.05, 2  # the last is rounds
+RATE = 0.6e6 / 8
+ROUND_TRIP = 0.05
+WARM_UP = 2  # rounds
 TIMING = {"train": 11, "reveal": 7, "screen": 6, "reduce": 6}
 
 
@@ -46,13 +48,13 @@ async def measure(folder: Path, rounds: int) -> dict[str, Any]:
                 {m.uid: (m.peer_id, int(m.argv[m.argv.index("--axon.port") + 1])) for m in members}
             )
             for member in members:  # a real run's shards are a trifle beside its updates, and the demo's are not
-                member.argv += ["--neuron.initial_peers", routes[member.uid], "--neuron.data", str(folder / "data")]
-                member.argv += ["--neuron.threads", "1"]
+                flags = ["--neuron.initial_peers", routes[member.uid], "--neuron.data", str(folder / "data")]
+                member.start_with([*member.argv, *flags, "--neuron.threads", "1"])
 
         net = await stack.enter_async_context(open_devnet(folder, plan, WARM_UP + rounds + 1, reroute))
         calendar = await (clock := Saboteur(net)).calendar()
         await clock.until(calendar.round(1).start)
-        net.local.hurries = False
+        net.local.allow_hurrying(False)
         for number in net.rounds[:-1]:
             await clock.until(calendar.round(number).end + 2)
             links.rate = RATE

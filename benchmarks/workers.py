@@ -39,6 +39,8 @@ def _call(method: str, args: tuple[Any, ...]) -> Any:
 
 
 class Worker:
+    """An object in a process of its own, whose methods can be awaited."""
+
     def __init__(self, kind: Callable[..., object], *args: Any) -> None:
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start)
         self._made = self._pool.submit(_make, kind, args)

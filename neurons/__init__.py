@@ -3,6 +3,10 @@
 import gc
 import importlib
 
+import template  # noqa: F401 - its import hook must be there before these modules are looked for
+
+__all__: list[str] = []  # private
+
 # torch, transformers and the SDK make a great many objects that never die. Searching them for cycles takes a third of
 # the start, and would later stall the event loop.
 if gc.isenabled():

@@ -5,37 +5,46 @@ import logging
 import sys
 from collections import deque
 from collections.abc import Sequence
+from typing import Self
 
 from template.chain.keys import verify
 from template.consensus import Round
 from template.errors import BadMessage, Setback, WaggleError
+from template.miner.links import Links
+from template.miner.packing import pack_update
+from template.miner.trainer import Trainer
 from template.node.follower import Follower
 from template.node.node import Node, launch, surviving
-from template.node.packing import pack_update, shelve_update
 from template.node.run import validator_peers
-from template.node.work import Trainer
 from template.protocol import NO_DIGEST, Commitment, Kind, Receipt, digest_of
 from template.report.journal import SCORES_FILE, append_lines
-from template.swarm.precedence import Precedence
-from template.tasks import together
+from template.tasks import both, together
 from template.training.job import Strategy, Update, train
 
 log = logging.getLogger("neurons.miner")
 
 
-class Miner:
-    follower: Follower
-    trainer: Trainer
+async def join_as_miner(node: Node) -> Follower:
+    if not await node.publish_address():
+        log.warning("No public address was found, so this miner only calls out. Set --axon.external_ip to reduce.")
+    return await Follower.join(node)
 
-    def __init__(self, node: Node, strategy: Strategy = train) -> None:
-        self.node, self.strategy = node, strategy
+
+class MinerLoop:
+    """A miner that has joined a run. `play` is its round."""
+
+    def __init__(self, follower: Follower, strategy: Strategy = train) -> None:
+        self.node = follower.node
+        self.follower = follower
+        self.trainer = Trainer(follower, strategy)
+        self.links = Links(follower.node)
         self.receipts: deque[Receipt] = deque(maxlen=3)
 
+    @classmethod
+    async def joined(cls, node: Node, strategy: Strategy = train) -> Self:
+        return cls(await join_as_miner(node), strategy)
+
     async def run(self) -> None:
-        if not await self.node.publish_address():
-            log.warning("No public address was found, so this miner only calls out. Set --axon.external_ip to reduce.")
-        self.follower = await Follower.join(self.node)
-        self.trainer = Trainer(self.follower, self.strategy)
         if not (self.node.settings.batch or self.node.settings.auxiliary):
             await self.trainer.pacer()  # so that the first round does not pay for the timing
         with self.follower.saving_on_exit():
@@ -43,7 +52,9 @@ class Miner:
                 await self.play(round_)
 
     async def play(self, round_: Round) -> None:
-        run, update, receipt = self.follower.run, None, None
+        run = self.follower.head.run
+        update = None
+        receipt = None
         with surviving(f"take part in round {round_.number}"):
             await self.check_in()
             self.follower.check_current(round_)
@@ -55,8 +66,10 @@ class Miner:
                 blobs = await self.commit(round_, update)
                 await self.reveal(round_, blobs)
         with surviving(f"follow round {round_.number}"):
-            await self.follower.follow(round_)  # waits for the seal, all-reduces and steps
-            if run.digest == self.follower.run.digest and not run.charter.ends:
+            async with self.links.before_the_seal(run, self.follower.head.seal, round_):
+                await self.node.chain.wait_for(round_.seal)
+            await self.follower.follow(round_)  # all-reduces and steps
+            if run.digest == self.follower.head.run.digest and not run.charter.ends:
                 receipt = await self.fetch_receipt(round_)
         paid = receipt.model_dump(mode="json", include={"verdict", "reason", "weight"}) if receipt else {}
         await self.follower.finish(round_, train_loss=update and update.loss, **paid)
@@ -77,10 +90,11 @@ class Miner:
 
     async def offer_to_reduce(self, round_: Round) -> None:
         offer = Commitment(Kind.AUXILIARY, round_.number, self.node.swarm.peer_id, NO_DIGEST)
-        await asyncio.gather(self.node.chain.commit(self.node.wallet, offer.encode()), self.greet_validators())
+        await together([self.node.chain.commit(self.node.wallet, offer.encode()), self.greet_validators()])
 
     async def train(self, round_: Round) -> Update:
-        node, run = self.node, self.follower.run
+        node = self.node
+        run = self.follower.head.run
         batch = node.settings.batch
         if batch and batch > run.spec.inner.max_batch:
             raise WaggleError(f"--neuron.batch is {batch}, and the run allows {run.spec.inner.max_batch}. Lower it.")
@@ -90,11 +104,12 @@ class Miner:
 
     async def commit(self, round_: Round, update: Update) -> list[bytes]:
         """Commit to the update on chain, and return its blobs, which are not served yet."""
-        node, run = self.node, self.follower.run
-        about = {"run": run.digest, "peer_id": node.swarm.peer_id, "base": self.follower.state.hash}
+        node = self.node
+        run = self.follower.head.run
+        about = {"run": run.digest, "peer_id": node.swarm.peer_id, "base": self.follower.head.state.hash}
         with node.phases.timing("commit"):
             packing = asyncio.to_thread(pack_update, update, run.layout, node.wallet, number=round_.number, **about)
-            blobs, _ = await asyncio.gather(packing, self.greet_validators())
+            blobs, _ = await both(packing, self.greet_validators())
             await self.put_on_chain(round_, digest_of(blobs[0]))
         return blobs
 
@@ -104,13 +119,13 @@ class Miner:
 
     async def reveal(self, round_: Round, blobs: Sequence[bytes]) -> None:
         """Serve the update once the commit deadline is final, when no one can copy it into this round."""
-        node, seconds = self.node, (round_.reveal - round_.commit) * self.node.chain.block_time
-        await node.chain.wait_for(round_.commit)
-        node.server.precedence = Precedence(blobs[0], validator_peers(node), seconds)
-        node.publish(await asyncio.to_thread(shelve_update, node.blobs, blobs, round_.number))
+        await self.node.chain.wait_for(round_.commit)
+        await self.links.serve_update(round_, blobs)
 
     async def fetch_receipt(self, round_: Round) -> Receipt | None:
-        node, seal, sealer = self.node, self.follower.seal, self.follower.sealer
+        node = self.node
+        seal = self.follower.head.seal
+        sealer = self.follower.head.sealer
         if seal.round != round_.number:
             return None
         if node.me.address and any(m.peer.uid == node.me.uid and not m.peer.address for m in seal.roster):
@@ -126,7 +141,11 @@ class Miner:
 
 
 def main(argv: Sequence[str], strategy: Strategy = train) -> None:
-    launch("miner", lambda node: Miner(node, strategy).run(), argv)
+    async def live(node: Node) -> None:
+        miner = await MinerLoop.joined(node, strategy)
+        await miner.run()
+
+    launch("miner", live, argv)
 
 
 if __name__ == "__main__":

@@ -3,88 +3,115 @@
 import asyncio
 import sys
 from collections.abc import Sequence
+from typing import Self
 
+from template.averaging.state import State
 from template.consensus import Round
 from template.errors import WaggleError
 from template.node.follower import Follower
 from template.node.node import Node, launch, surviving
 from template.node.run import Run
-from template.node.scorer import Scorer
-from template.node.sealing import announce, seal_idle_round, seal_round
-from template.node.succession import Succession
-from template.node.weights import WeightSetter
-from template.node.work import Trainer
+from template.node.training_phase import train_until_deadline
 from template.protocol import Seal
 from template.report.journal import write_event
 from template.training.job import Update, train
+from template.validator.scorer import Scorer
+from template.validator.sealing import announce, proposing, seal_idle_round, seal_round
+from template.validator.succession import Succession
+from template.validator.weights import WeightSetter
 
 
-class Validator:
-    follower: Follower
-    scorer: Scorer
-    trainer: Trainer
+async def join_as_validator(node: Node, succession: Succession) -> Follower:
+    """If there is no run, and the owner's charter is at hand, it starts one."""
+    if not node.me.permit:
+        raise WaggleError(f"UID {node.me.uid} has no validator permit. Add stake, and wait for the next epoch.")
+    if not await node.publish_address():
+        raise WaggleError(
+            "Miners must be able to call a validator, and no public address was found. Set --axon.external_ip."
+        )
+    await announce(node)
+    return await Follower.join(node, succession.found)
 
-    def __init__(self, node: Node) -> None:
-        self.node, self.weights, self.succession = node, WeightSetter(node), Succession(node)
+
+class ValidatorLoop:
+    """A validator that has joined a run. `play` is its round."""
+
+    def __init__(self, follower: Follower, succession: Succession) -> None:
+        self.node = follower.node
+        self.follower = follower
+        self.succession = succession
+        self.scorer = Scorer(follower)
+        self.weights = WeightSetter(follower.node)
+
+    @classmethod
+    async def joined(cls, node: Node) -> Self:
+        succession = Succession(node)
+        validator = cls(await join_as_validator(node, succession), succession)
+        await validator.note_joining()
+        return validator
 
     async def run(self) -> None:
-        await self.join()
         with self.follower.saving_on_exit():
             async for round_ in self.follower.rounds():
                 await self.play(round_)
-        await self.weights.update(self.follower.run, self.scorer.standings, wait=True)
+        await self.weights.update(self.follower.head.run, self.scorer.standings, wait=True)
 
     async def play(self, round_: Round) -> None:
-        follower, next_run = self.follower, self.follower.run
+        follower = self.follower
+        next_run = follower.head.run
+        proposal = None
         with surviving("bring in the owner's new charter"):
             next_run = await self.succession.due(follower, round_) or next_run
-        with surviving(f"score round {round_.number}"):
-            follower.check_current(round_)
-            if next_run.digest != follower.run.digest:
-                await seal_idle_round(follower, round_, next_run, self.succession.first_state(next_run, follower.state))
-            elif follower.run.charter.ends:
-                await seal_idle_round(follower, round_, next_run, follower.state.halted())
-            else:
-                await self.score(round_, next_run)
-        with surviving(f"follow round {round_.number}"):
-            await follower.follow(round_)  # the winning seal, which need not be this validator's
+        with proposing(self.node):
+            with surviving(f"score round {round_.number}"):
+                proposal = await self.propose(round_, next_run)
+            with surviving(f"follow round {round_.number}"):
+                await follower.follow(round_, proposal=proposal)  # the winning seal need not be this validator's
         with surviving("set weights"):
-            await self.weights.update(follower.run, self.scorer.standings)
-        await follower.finish(round_, loss=await self.loss(), roster=roster(follower.seal, round_.number))
+            await self.weights.update(follower.head.run, self.scorer.standings)
+        await follower.finish(round_, loss=await self.loss(), roster=roster(follower.head.seal, round_.number))
 
-    async def score(self, round_: Round, next_run: Run) -> None:
+    async def propose(self, round_: Round, next_run: Run) -> State | None:
+        """Seal the round. Returns the state after it, unless no one trains in it."""
+        follower = self.follower
+        head = follower.head
+        follower.check_current(round_)
+        if next_run.digest != head.run.digest:
+            await seal_idle_round(follower, round_, next_run, self.succession.first_state(next_run, head.state))
+        elif head.run.charter.ends:
+            await seal_idle_round(follower, round_, next_run, head.state.halted())
+        else:
+            return await self.score(round_, next_run)
+        return None
+
+    async def score(self, round_: Round, next_run: Run) -> State:
+        last_tally = self.scorer.tally
         reference = await self.train_reference(round_)
-        screening, tally = await self.scorer.screen(round_, reference.delta), self.scorer.tally
+        screening = await self.scorer.screen(round_, reference.delta)
         await self.scorer.settle(screening)
         with self.node.phases.timing("seal"):
-            await seal_round(self.follower, round_, next_run, screening.entries, screening.judgement, tally)
-
-    async def join(self) -> None:
-        node = self.node
-        if not node.me.permit:
-            raise WaggleError(f"UID {node.me.uid} has no validator permit. Add stake, and wait for the next epoch.")
-        if not await node.publish_address():
-            raise WaggleError(
-                "Miners must be able to call a validator, and no public address was found. Set --axon.external_ip."
-            )
-        await announce(node)
-        self.follower = await Follower.join(node, self.succession.found)
-        self.scorer, self.trainer = Scorer(self.follower), Trainer(self.follower, train)
-        inputs = {"data": node.settings.data, "model": node.settings.model}  # where an audit will find them
-        facts = {name: path and str(path.resolve()) for name, path in inputs.items()} | {"hotkey": node.wallet.hotkey}
-        seal = self.follower.seal
-        write_event(node.folder, "join", run=seal.run, round=seal.round, loss=await self.loss(), **facts)
+            return await seal_round(self.follower, round_, next_run, screening.entries, screening.judgement, last_tally)
 
     async def train_reference(self, round_: Round) -> Update:
         """While the miners train, train one honest update to hold theirs against, on rows that they cannot know."""
+        head = self.follower.head
         secret = self.node.identity.sign(f"waggle/reference/{round_.number}".encode()).hex()
+        batch = head.run.spec.inner.batch
         with self.node.phases.timing("train"):
-            return await self.trainer.train(round_, secret, self.follower.run.spec.inner.batch)
+            return (await train_until_deadline(self.node.chain, head, round_, train, name=secret, batch=batch)).update
+
+    async def note_joining(self) -> None:
+        """The event tells an audit where to find the data and the model."""
+        node = self.node
+        seal = self.follower.head.seal
+        inputs = {"data": node.settings.data, "model": node.settings.model}
+        facts = {name: path and str(path.resolve()) for name, path in inputs.items()} | {"hotkey": node.wallet.hotkey}
+        write_event(node.folder, "join", run=seal.run, round=seal.round, loss=await self.loss(), **facts)
 
     async def loss(self) -> float | None:
         """The held-out loss of the state that this node holds."""
         with surviving("measure the held-out loss"):
-            return (await asyncio.to_thread(self.scorer.judge.validate, self.follower.state)).mean
+            return (await asyncio.to_thread(self.scorer.judge.validate, self.follower.head.state)).mean
         return None
 
 
@@ -93,7 +120,11 @@ def roster(seal: Seal, round_number: int) -> list[int]:
 
 
 def main(argv: Sequence[str]) -> None:
-    launch("validator", lambda node: Validator(node).run(), argv)
+    async def live(node: Node) -> None:
+        validator = await ValidatorLoop.joined(node)
+        await validator.run()
+
+    launch("validator", live, argv)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,6 @@ fi
 pip install --no-compile -qq -e ".${extras:+[$extras]}"
 # Compiling every module would take most of the install. This compiles those that Waggle uses.
 PYTHONDONTWRITEBYTECODE='' .venv/bin/python -c '
-import neurons.miner, neurons.validator, peft, template.cli, template.devnet.subnet, template.report.page
+import neurons.miner, neurons.validator, peft, template.cli, template.devnet.subnet, template.report.page, waggle
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM'
 echo "$wanted" >"$stamp"

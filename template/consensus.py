@@ -35,6 +35,8 @@ class Round:
 
 @dataclass(frozen=True)
 class Calendar:
+    """Which blocks each round of a run takes."""
+
     timing: Timing
     start_block: int
 

@@ -53,7 +53,8 @@ def link_atomically(link: Path, target: str) -> None:
 def sole_use(folder: Path) -> Iterator[None]:
     """Make `folder`, and keep any other Waggle process out of it."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock, pid = filelock.FileLock(folder / "lock", blocking=False), folder / "pid"
+    lock = filelock.FileLock(folder / "lock", blocking=False)
+    pid = folder / "pid"
     try:
         lock.acquire()
     except filelock.Timeout as error:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Neuron:
+    """One UID on the subnet."""
+
     uid: int
     hotkey: str
     registered_at: int = 0
@@ -18,6 +20,8 @@ class Neuron:
 
 @dataclass(frozen=True)
 class Metagraph:
+    """The subnet's neurons at one block."""
+
     block: int
     owner: str  # the subnet owner's hotkey
     neurons: tuple[Neuron, ...]

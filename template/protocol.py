@@ -37,10 +37,14 @@ def _canonical(fields: dict[str, Any]) -> bytes:
 
 
 class Record(BaseModel):
+    """A frozen value that refuses unknown fields."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class Message(Record):
+    """A record with a version, a size limit, and one encoding that its digest names."""
+
     MAX_BYTES: ClassVar[int] = 4096
     version: Literal[1] = 1
 
@@ -109,6 +113,8 @@ class Signed(Message):
 
 
 class Kind(IntEnum):
+    """What a commitment on chain is for."""
+
     UPDATE = 1
     SEAL = 2
     AUXILIARY = 3  # a peer that offers to reduce, and has no update
@@ -180,11 +186,15 @@ class Charter(Signed):
 
 
 class Blob(Record):
+    """Bytes that are named by their digest."""
+
     digest: Digest
     size: int = Field(ge=0, le=1 << 26)
 
 
 class Shard(Blob):
+    """A blob of rows."""
+
     rows: int = Field(ge=1, le=1 << 16)
 
 
@@ -227,6 +237,8 @@ class Manifest(Signed):
 
 
 class Peer(Record):
+    """A neuron as the swarm calls it."""
+
     uid: Uid
     peer_id: PeerId
     address: Annotated[str, Field(pattern=r"^[0-9a-f.:\[\]]{3,53}$")] | None = None
@@ -237,6 +249,8 @@ class Peer(Record):
 
 
 class Member(Record):
+    """One update on a seal's roster."""
+
     peer: Peer
     manifest: Digest
     scale: float = Field(gt=0)
@@ -269,6 +283,8 @@ class Seal(Signed):
 
 
 class Verdict(StrEnum):
+    """What became of a miner's update in a round."""
+
     MERGED = "merged"
     HELD = "held"  # passed the screen, but the round's step was taken without it
     NO_WORK = "no-work"
@@ -352,6 +368,8 @@ class Request(Message):
 
 
 class Status(IntEnum):
+    """The first byte of a reply."""
+
     OK = 0
     MISSING = 1
     STRANGER = 2

@@ -81,7 +81,8 @@ class Options(BaseSettings):
     @classmethod
     def parse(cls, argv: Sequence[str], program: str = "waggle", others: Sequence[str] = ()) -> Self:
         """Raises WaggleError for a flag or a value that is wrong or missing. `others` are the command's own flags."""
-        flags, variables = cls.names("flags"), cls.names("variables")
+        flags = cls.names("flags")
+        variables = cls.names("variables")
         parser = _Parser(prog=program, allow_abbrev=False, argument_default=argparse.SUPPRESS)
         for name, field in ((name, field) for name, field in cls.model_fields.items() if flags[name]):
             takes = _TAKES.get(field.annotation, {"metavar": "X"})
@@ -257,6 +258,7 @@ class Settings(Account, Compute, Storage, Monitoring):
 
     def shown(self) -> str:
         """What was set, as flags. Keys have no flag, and an endpoint is cut to its host, since it can hold one."""
-        flags, values = self.names("flags"), self.model_dump(exclude_unset=True, exclude_none=True)
+        flags = self.names("flags")
+        values = self.model_dump(exclude_unset=True, exclude_none=True)
         words = {name: host_of(str(value)) if "://" in str(value) else value for name, value in values.items()}
         return " ".join(f"{flags[name][0]}={word}" for name, word in words.items() if flags[name])

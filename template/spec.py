@@ -22,6 +22,8 @@ ConfigValue = bool | int | float | str
 
 
 class Section(BaseModel):
+    """One table of a spec's file."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -38,6 +40,8 @@ class Section(BaseModel):
 
 
 class Lora(Section):
+    """The adapter that is trained in place of the model's own weights."""
+
     rank: int = Field(8, ge=1, le=1024)
     alpha: int = Field(16, ge=1)
     dropout: Fraction = 0.0
@@ -51,6 +55,8 @@ class Lora(Section):
 
 
 class Model(Section):
+    """The model: an architecture to train from scratch, or pretrained weights."""
+
     architecture: Annotated[str, AnyCase, Field(pattern=r"^[a-z0-9_-]{1,64}$")] | None = None
     hub: Annotated[str, Field(pattern=r"^(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}$")] | None = None
     revision: Annotated[str, Field(pattern=r"^\w[\w./-]{0,99}$")] | None = None
@@ -71,6 +77,8 @@ class Model(Section):
 
 
 class Data(Section):
+    """Where the run's rows come from."""
+
     corpus: Annotated[Literal["python"], AnyCase] | None = None
     path: str | None = None
     digest: Digest | None = None
@@ -83,6 +91,8 @@ class Data(Section):
 
 
 class Inner(Section):
+    """The steps that a miner takes in a round."""
+
     optimizer: Annotated[Literal["muon", "adamw"], AnyCase] = "muon"
     lr: float = Field(gt=0, le=1)
     steps: int = Field(ge=1, le=10_000)
@@ -109,6 +119,8 @@ class Inner(Section):
 
 
 class Schedule(Section):
+    """How the inner learning rate moves over the run."""
+
     shape: Annotated[Literal["constant", "cosine", "linear", "wsd"], AnyCase] = "constant"
     warmup_steps: int = Field(0, ge=0)
     decay_share: float = Field(0.2, gt=0, le=1)
@@ -116,11 +128,15 @@ class Schedule(Section):
 
 
 class Outer(Section):
+    """The step that all nodes take along the averaged update."""
+
     lr: float = Field(1.0, gt=0, le=10)
     momentum: Fraction = 0.7
 
 
 class Codec(Section):
+    """How values are packed for the wire."""
+
     name: Annotated[Literal["quant", "topk", "slice", "dense"], AnyCase] = "quant"
     bits: int = 2
     keep: Literal[16, 32, 64, 128, 256, 512, 1024] = 256
@@ -134,10 +150,14 @@ class Codec(Section):
 
 
 class AverageCodec(Codec):
+    """The codec of the average, which by default is finer than that of an update."""
+
     bits: int = 4
 
 
 class Codecs(Section):
+    """The run's two codecs, and the size of a part."""
+
     update: Codec = Codec()
     average: AverageCodec = AverageCodec()
     part_size: int = Field(1 << 20, ge=64, le=1 << 23, multiple_of=64)
@@ -169,6 +189,8 @@ class Timing(Section):
 
 
 class Scoring(Section):
+    """How validators test updates."""
+
     step: float = Field(0.25, gt=0, le=1)
     fresh_rows: int = Field(64, ge=8, le=65_536)
     own_rows: int = Field(64, ge=8, le=65_536)
@@ -179,6 +201,8 @@ class Scoring(Section):
 
 
 class Spec(Section):
+    """All that the nodes of a run agree on."""
+
     version: Literal[1] = 1
     name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")
     rounds: int = Field(ge=1, le=10**7)

@@ -10,11 +10,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from template.chain.keys import throwaway_wallet
+from template.data.dataset import Dataset
+from template.data.prepare.pipeline import Recipe, prepare
 from template.devnet.processes import reserved_port
 from template.settings import Settings
 from template.spec import load_spec
-from template.training.dataset import Dataset
-from template.training.prepare.pipeline import Recipe, prepare
 from tests.hub import standin_hub
 from tests.kit import TINY_SPEC, local_chain, make_learner
 from tests.minio import running_minio

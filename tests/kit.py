@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -47,6 +48,11 @@ def make_learner(spec, dataset, *flags):
 def waggle(*args, env=None, launcher=()):
     command = [sys.executable, *launcher, "-m", "template.cli", *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=900, env=os.environ | (env or {}))
+
+
+def documented_example(page):
+    """The first Python block on a page of the docs."""
+    return re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
 
 
 def tool(name):

@@ -5,11 +5,10 @@ from contextlib import suppress
 
 import psutil
 
-from neurons.miner import Miner
-from neurons.validator import Validator
-from template.consensus import Calendar
+from neurons.miner import MinerLoop
+from neurons.validator import ValidatorLoop
 from template.node.node import start_node
-from template.node.owner import sign_charter
+from template.operator.owner import sign_charter
 from template.protocol import Seal
 from template.report.journal import read_events, read_receipts
 from template.settings import Settings
@@ -21,7 +20,10 @@ class Net:
 
     def __init__(self, local, flags, folder, wallets, data):
         self.local, self.folder, self.wallets, self._flags, self._data = local, folder, wallets, flags, data
-        self.neurons, self.tasks, self.last_round = {}, {}, 10**6
+        self.nodes = {}  # by UID, once started
+        self.neurons = {}  # once joined
+        self.tasks = {}
+        self.last_round = 10**6
 
     async def begin(self, spec, dataset, uids, rounds, kinds=None, flags=None):
         """Sign a charter, start the neurons, and wait for the genesis seal."""
@@ -29,25 +31,29 @@ class Net:
         self.last_round, self.local.quorum = rounds, len(uids)
         for uid in uids:
             self.start(uid, *(flags or {}).get(uid, ()), kind=(kinds or {}).get(uid))
-        await self.until(lambda: any(hasattr(neuron, "follower") for neuron in self.neurons.values()))
-        follower = next(neuron.follower for neuron in self.neurons.values() if hasattr(neuron, "follower"))
-        self.calendar = Calendar(spec.timing, follower.seal.start_block)
+        await self.until(lambda: self.neurons)
+        self.calendar = self.head(next(iter(self.neurons))).calendar
 
     def start(self, uid, *more, kind=None):
+        """`kind` joins a node to the run, and returns its loop."""
         flags = [*self._flags(self.local, f"w{uid}"), f"--neuron.last_round={self.last_round}", *more]
         if uid <= 2:
             flags += [f"--neuron.charter={self.folder / 'charter.json'}", f"--neuron.data={self._data}"]
 
         async def live():
             async with start_node(Settings.parse(flags)) as node:
-                self.neurons[uid] = (kind or (Validator if uid <= 2 else Miner))(node)
+                self.nodes[uid] = node
+                self.neurons[uid] = await (kind or (ValidatorLoop if uid <= 2 else MinerLoop).joined)(node)
                 await self.neurons[uid].run()
 
         self.tasks[uid] = asyncio.create_task(live())
         self.local.quorum = max(self.local.quorum, sum(not task.done() for task in self.tasks.values()))
 
+    def head(self, uid):
+        return self.neurons[uid].follower.head
+
     def daemon(self, uid):
-        return psutil.Process(self.neurons[uid].node.swarm.link._p2p._child.pid)
+        return psutil.Process(self.nodes[uid].swarm.link._p2p._child.pid)
 
     async def kill(self, uid):
         task = self.tasks.pop(uid)
@@ -102,7 +108,7 @@ class Net:
     def seals(self):
         """Those that count in the end, by round."""
         shelves = [Blobs(folder) for folder in self.folder.glob("w*/blobs")]
-        digest, seals = self.neurons[min(self.tasks)].follower.seal.digest, {}
+        digest, seals = self.head(min(self.tasks)).seal.digest, {}
         while digest:
             seal = Seal.decode(next(filter(None, (blobs.find(digest) for blobs in shelves))))
             seals[seal.round], digest = seal, seal.parent
@@ -110,7 +116,7 @@ class Net:
 
     def assert_one_hash(self, since=1):
         """From round `since` on, whoever finished a round held the same state, and all who live finished the last."""
-        logs = [self.rounds(uid) for uid in self.neurons]
+        logs = [self.rounds(uid) for uid in self.nodes]
         for number in range(since, self.last_round + 1):
             assert len({log[number]["state_hash"] for log in logs if number in log}) == 1, f"round {number}"
         assert all(self.last_round in self.rounds(uid) for uid in self.tasks)

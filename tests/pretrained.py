@@ -10,7 +10,7 @@ import tokenizers
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from template.training.shards import TRAINED
+from template.data.shards import TRAINED
 
 _random = random.Random(0)
 _WORDS = ["".join(_random.choices("abcdefghijklmnop", k=4)) for _ in range(150)]

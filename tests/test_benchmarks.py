@@ -3,10 +3,13 @@
 import json
 import subprocess
 import sys
+from unittest.mock import AsyncMock, Mock
 
 import pytest
+from typer.testing import CliRunner
 
-from benchmarks import cheats
+from benchmarks import bars, cheats
+from benchmarks.__main__ import app
 from benchmarks.allreduce import _spec
 from benchmarks.exchange import Exchange
 from benchmarks.stock import measure_stock
@@ -55,3 +58,50 @@ async def test_a_wrong_average_from_hivemind_is_run_again_and_never_timed(monkey
     with pytest.raises(AssertionError, match="wrong again and again"):
         await measure_stock(miners=2, size=1 << 20, repeats=1)
     assert called.count("step") == 2 * 2
+
+
+RIGHT = {
+    "chaos": ("benchmarks.chaos.survive", dict.fromkeys(["splits", "hangs", "crashes", "diverged"], 0)),
+    "cheats": ("benchmarks.cheats.compare", {"harmful_merged": 0, "pay": dict.fromkeys(bars.NEVER_PAID, 0.0)}),
+    "gpu": ("benchmarks.gpu.measure", {"device": "the CPU", "same_bytes": True, "inner": {"same_losses": True}}),
+    "convergence": ("benchmarks.convergence.compare", {"solo": 1.6, "swarm": 1.4, "ddp": 1.3}),
+}
+
+
+@pytest.fixture
+def ending(monkeypatch):
+    """How a benchmark's command ends when its measurement gives right answers, but for `changes`."""
+
+    def ending(name, changes, *flags):
+        target, figures = RIGHT[name]
+        monkeypatch.setattr(target, (AsyncMock if name == "chaos" else Mock)(return_value=figures | changes))
+        return CliRunner().invoke(app, [name, "--json", *flags])
+
+    return ending
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [
+        ("chaos", {"splits": 1}),
+        ("chaos", {"diverged": 2}),
+        ("cheats", {"harmful_merged": 1}),
+        ("cheats", {"pay": dict.fromkeys(bars.NEVER_PAID, 0.0) | {"copy": 0.01}}),
+        ("gpu", {"same_bytes": False}),
+        ("convergence", {"swarm": float("nan")}),
+    ],
+)
+def test_a_wrong_answer_fails_the_command_and_its_figures_are_still_printed(ending, name, wrong):
+    assert ending(name, {}).exit_code == 0
+    done = ending(name, wrong)
+    assert done.exit_code == 1 and f"Wrong answer: {next(iter(wrong))}" in done.stderr
+    assert json.loads(done.stdout).keys() >= wrong.keys()
+
+
+def test_a_missed_bar_fails_only_with_check(ending):
+    assert ending("convergence", {"gap_closed": 0.6}).exit_code == 0
+    assert ending("convergence", {"gap_closed": 0.7}, "--check").exit_code == 0
+    assert (
+        "gap_closed is 0.6, and must be at least 0.65" in ending("convergence", {"gap_closed": 0.6}, "--check").stderr
+    )
+    assert ending("convergence", {}, "--check").exit_code == 1

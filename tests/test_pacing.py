@@ -1,6 +1,6 @@
 import pytest
 
-from template.node.pacing import Pacer
+from template.miner.pacing import Pacer
 from template.spec import load_spec
 
 INNER = load_spec("pretrain-1b").inner  # 30 steps of 64 to 512 rows

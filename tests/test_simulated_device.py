@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from template.averaging.exactness import checked_workspace
+from template.data.dataset import Dataset
 from template.settings import Compute
 from template.spec import Codecs
 from template.training import tuning
-from template.training.dataset import Dataset
 from tests.device_checks import CHECKS
 from tests.kit import make_learner
 

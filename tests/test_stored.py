@@ -5,15 +5,15 @@ import shutil
 
 import pytest
 
+from template.data.dataset import Dataset
 from template.devnet.history import SavedChain
 from template.devnet.plan import Plan
-from template.node.audit import Audit
-from template.node.scorer import Books
+from template.operator.audit import Audit
 from template.protocol import Charter
 from template.report.journal import read_events, read_receipts
 from template.settings import Compute
 from template.spec import load_spec
-from template.training.dataset import Dataset
+from template.validator.books import Books
 from template.workbench.saved import Saved
 from tests.kit import STORED
 

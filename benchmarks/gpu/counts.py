@@ -8,10 +8,10 @@ from torch._dynamo.utils import counters
 
 from benchmarks.gpu.subject import Size, Subject, packed_text
 from template.averaging.state import State
+from template.data.shards import Row
 from template.incentive.judge import Case, Judge, Submission
 from template.settings import Compute
 from template.training.learner import Learner, Losses
-from template.training.shards import Row
 
 
 def graph_breaks(size: Size) -> int:
@@ -54,13 +54,15 @@ def on_the_simulated_device(size: Size) -> dict[str, Any]:
 
     def screened(count: int) -> int:
         """Bytes sent for that many updates, with all that a round sends once."""
-        entries, learner.rows_sent = dict.fromkeys(range(count), Submission(ids, parts.__getitem__)), 0
+        entries = dict.fromkeys(range(count), Submission(ids, parts.__getitem__))
+        learner.rows_sent = 0
         with counting() as traffic:
             findings = Judge(learner, dataset).measure(Case(0, state, [], entries, parts, "seed")).findings
         assert all(each.signals and each.signals.work for each in findings.values()), "an update was not fully measured"
         return traffic.sent - learner.rows_sent
 
     state.in_workspace()  # as the step that made it would have left it
-    one, two = screened(1), screened(2)
+    one = screened(1)
+    two = screened(2)
     packed = sum(map(len, parts))
     return {"host_waits": step.waits, "bus_ratio": (two - one) / packed, "bus_ratio_once": (2 * one - two) / packed}

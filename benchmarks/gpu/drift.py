@@ -30,7 +30,9 @@ class Drift:
 
 def stage(subject: Subject, number: int, miners: Mapping[str, Strategy] | None = None) -> Case:
     """Round `number` of the schedule, from the learner's weights, which it leaves as they are."""
-    learner, dataset, layout = subject.learner, subject.dataset, subject.layout.at(number)
+    learner = subject.learner
+    dataset = subject.dataset
+    layout = subject.layout.at(number)
     state = State.at_rest(subject.layout, learner.weights())
     job = Job(learner, dataset, state.weights, number, number - 1, "hash", "reference", subject.spec.inner.batch)
     entries = {}
@@ -59,7 +61,8 @@ def _largest(exact: list[Signals], found: list[Signals]) -> float:
 
 
 def _drift(subject: Subject, case: Case, forced: tuple[str, ...] = ()) -> Drift:
-    exact, chosen = _signals(subject, case, ()), _signals(subject, case, subject.learner.score_precisions or LADDER)
+    exact = _signals(subject, case, ())
+    chosen = _signals(subject, case, subject.learner.score_precisions or LADDER)
     with patch("template.incentive.blur.MOST_BLUR", 1e30):
         regardless = {precision: _largest(exact, _signals(subject, case, (precision,))) for precision in forced}
     return Drift(_largest(exact, chosen), [signals.precision for signals in chosen], regardless)
@@ -72,12 +75,16 @@ def of_subject(subject: Subject, early: Case) -> dict[str, Drift]:
 
 def of_a_whole_run(device: str, toy: bool) -> dict[str, Drift]:
     """The `demo` run, which can be trained to its end."""
-    spec, dataset = load_spec("demo"), packed_text(16 if toy else 64, 4096)
+    spec = load_spec("demo")
+    dataset = packed_text(16 if toy else 64, 4096)
     if toy:
         spec = spec.changed(rounds=3, inner={"steps": 2}, scoring={"fresh_rows": 8, "own_rows": 8})
     compute = Compute.parse([f"--neuron.device={device}"])
     subject = Subject.of(Learner(spec, dataset.index, compute), dataset, compute)
-    found, done, steps, batch = {}, 0, spec.inner.steps, spec.inner.batch
+    found = {}
+    done = 0
+    steps = spec.inner.steps
+    batch = spec.inner.batch
     for name, number in (("demo_early", 2), ("demo_late", spec.rounds)):
         ids = dataset.epochs(0, done * batch, ((number - 1) * steps - done) * batch)
         done += len(inner_steps(subject.learner, dataset, ids, batch, done, lambda: False))

@@ -16,8 +16,12 @@ UPDATES = 2
 
 
 def measure(subject: Subject, case: Case) -> dict[str, Any]:
-    learner, dataset, scoring, layout = subject.learner, subject.dataset, subject.spec.scoring, case.layout
-    (honest,), starts = case.entries.values(), []
+    learner = subject.learner
+    dataset = subject.dataset
+    scoring = subject.spec.scoring
+    layout = case.layout
+    (honest,) = case.entries.values()
+    starts = []
     assert isinstance(honest, Submission)
     with tempfile.TemporaryDirectory() as folder:
         blobs = Blobs(Path(folder))

@@ -12,13 +12,13 @@ import torch
 from torch._dynamo.utils import counters
 
 from benchmarks.gpu.subject import Subject, now
+from template.data.dataset import Dataset
+from template.data.shards import TRAINED, Row
 from template.spec import Spec
 from template.training.batches import collate
-from template.training.dataset import Dataset
 from template.training.job import inner_steps
 from template.training.model import blocks, build_model
 from template.training.optimizers import learning_rate
-from template.training.shards import TRAINED, Row
 
 STEPS = {"cuda": 5, "cpu": 2}  # of which the first warms up
 # Dense bf16 TFLOP/s, as NVIDIA's data sheets state them. The first name that a card's holds counts.
@@ -36,7 +36,8 @@ class Run:
 
 def _operations(subject: Subject, rows: Sequence[Row]) -> float:
     """In a step. Only pairs within a document count, and Muon's own products do not."""
-    config, bounds = subject.learner.model.config, collate(rows, torch.device("cpu")).bounds
+    config = subject.learner.model.config
+    bounds = collate(rows, torch.device("cpu")).bounds
     assert bounds is not None
     lengths = bounds.diff().double()
     pairs = float((lengths * (lengths + 1) / 2).sum())
@@ -57,8 +58,11 @@ def _waits_on_device(subject: Subject, rows: Sequence[Row]) -> int:
 
 
 def of_waggle(subject: Subject, peak: float | None) -> Run:
-    learner, dataset, batch = subject.learner, subject.dataset, subject.spec.inner.batch
-    device, ends = learner.device, []
+    learner = subject.learner
+    dataset = subject.dataset
+    batch = subject.spec.inner.batch
+    device = learner.device
+    ends = []
     ids = dataset.draw(STEPS[device.type] * batch, "speed")
 
     def tick() -> bool:
@@ -85,16 +89,19 @@ def of_waggle(subject: Subject, peak: float | None) -> Run:
 
 def _plain_loop(spec: Spec, dataset: Dataset, device: torch.device, micro_batch: int, ours: Run) -> tuple[float, float]:
     """The seconds of a step, and the first loss. On a CPU it is fp32 and not compiled, as Waggle is."""
-    model, on_gpu = build_model(spec, dataset.index).to(device).train(), device.type == "cuda"
+    model = build_model(spec, dataset.index).to(device).train()
+    on_gpu = device.type == "cuda"
     if on_gpu:
         for block in blocks(model):
             block.compile()
         model.loss_function = torch.compile(model.loss_function)
     optimizer = torch.optim.AdamW(model.parameters(), learning_rate(spec, 0), spec.inner.betas, fused=True)
-    ends, losses = [], []
+    ends = []
+    losses = []
     for rows in ours.batches:
         optimizer.zero_grad()
-        total, targets = torch.zeros((), device=device), sum(row.targets for row in rows)
+        total = torch.zeros((), device=device)
+        targets = sum(row.targets for row in rows)
         for some in (rows[at : at + micro_batch] for at in range(0, len(rows), micro_batch)):
             batch = collate(some, device)
             labels = np.stack([np.where(row.flags == TRAINED, row.tokens, -100)[1:] for row in some])
@@ -124,5 +131,6 @@ def against_transformers(
         except torch.OutOfMemoryError:
             if not (micro_batch := micro_batch // 2):
                 raise
-    ratio, alike = step / ours.seconds, bool(np.isclose(first_loss, ours.first_loss, rtol=2e-3))
+    ratio = step / ours.seconds
+    alike = bool(np.isclose(first_loss, ours.first_loss, rtol=2e-3))
     return {"speed_ratio": ratio, "inner": {"speed_ratio": ratio, "same_losses": alike}}

@@ -12,7 +12,8 @@ import torch
 from benchmarks.gpu.subject import Size, packed_text
 from template.averaging.parts import Layout
 from template.averaging.state import BYTES_PER_VALUE, State
-from template.node.keeper import Keeper
+from template.node.head import Head
+from template.node.retention import Retention
 from template.protocol import NO_DIGEST, Seal
 from template.settings import Compute, Settings
 from template.storage.blobs import Blobs, round_shelf, step_shelf
@@ -24,11 +25,16 @@ BEST_ROUND = 19  # the loss falls until then and rises after, so that the best i
 
 async def _written(folder: Path, learner: Learner, layout: Layout, validating: bool) -> int:
     """A miner stores its update, and as a reducer about as much of others'. A validator stores its reference."""
-    spec, blobs, process = learner.spec, Blobs(folder / "blobs"), psutil.Process()
-    settings, wallet = Settings.parse(["--netuid=1"]), SimpleNamespace(hotkey="5" * 48)
+    spec = learner.spec
+    blobs = Blobs(folder / "blobs")
+    process = psutil.Process()
+    settings = Settings.parse(["--netuid=1"])
+    wallet = SimpleNamespace(hotkey="5" * 48)
     node: Any = SimpleNamespace(folder=folder, blobs=blobs, settings=settings, wallet=wallet, mirror=None, publish=list)
     run: Any = SimpleNamespace(spec=spec, learner=learner, charter=SimpleNamespace(data=NO_DIGEST))
-    keeper, state = Keeper(node, validating), State.at_rest(layout, learner.weights())
+    retention = Retention(node, validating)
+    sealer: Any = None
+    state = State.at_rest(layout, learner.weights())
     values = [torch.randn(layout.size, generator=torch.Generator().manual_seed(seed)) * 1e-3 for seed in range(2)]
     updates = [layout.encode_update(each) for each in values[: 1 if validating else 2]]
     averaged = layout.reduce_all([updates[0].__getitem__], [1.0])
@@ -40,9 +46,11 @@ async def _written(folder: Path, learner: Learner, layout: Layout, validating: b
             blobs.put(part, round_shelf(number))
         parts = [blobs.put(part, step_shelf(number)) for part in averaged]
         state = state.step(averaged, spec.outer, number)
-        parent, seal = seal, seal.model_copy(update={"round": number, "parts": parts, "state_after": state.hash})
-        await keeper.adopted(run, seal, parent, state)
-        await keeper.finished(run, seal, state, 1.0 + abs(number - BEST_ROUND) if validating else None)
+        parent = seal
+        seal = seal.model_copy(update={"round": number, "parts": parts, "state_after": state.hash})
+        head = Head(run, seal, state, sealer)
+        await retention.adopted(head, parent)
+        await retention.finished(head, 1.0 + abs(number - BEST_ROUND) if validating else None)
     written = int(process.io_counters().write_chars - before)
     kept = sum(path.lstat().st_size for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
     assert written >= kept, "some writes were not counted"
@@ -52,7 +60,8 @@ async def _written(folder: Path, learner: Learner, layout: Layout, validating: b
 def measure(size: Size) -> dict[str, Any]:
     data = packed_text(size.length, size.document).index
     learner = Learner(size.spec, data, Compute.parse(["--neuron.device=cpu"]))
-    layout, ratios = Layout(size.spec.codec, learner.size), {}
+    layout = Layout(size.spec.codec, learner.size)
+    ratios = {}
     state_bytes = BYTES_PER_VALUE * layout.size
     for role in ("miner", "validator"):
         with tempfile.TemporaryDirectory() as folder:

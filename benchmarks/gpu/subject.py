@@ -13,15 +13,15 @@ from typing import Any, Self
 import torch
 
 from template.averaging.parts import Layout
+from template.data.dataset import Dataset, shuffled
+from template.data.prepare.rows import Packer
+from template.data.shards import Row, encode_shard
+from template.data.tokenizers import BYTES, open_tokenizer
 from template.node.placing import settle_in
 from template.protocol import DataIndex, Shard, digest_of
 from template.settings import Compute
 from template.spec import Spec, load_spec
-from template.training.dataset import Dataset, shuffled
 from template.training.learner import Learner
-from template.training.prepare.rows import Packer
-from template.training.shards import Row, encode_shard
-from template.training.tokenizers import BYTES, open_tokenizer
 
 SHARDS = 16
 MOST_ROWS = 32_768
@@ -63,7 +63,8 @@ def packed_text(length: int, document: int) -> Dataset:
         for text in re.split(r"\n(?=def |class )", path.read_text(errors="replace")):
             rows += packer.add(text[:document], ends=True)
     rows = [rows[at] for at in shuffled(len(rows), "rows")[:MOST_ROWS]]
-    blobs, shards = {}, []
+    blobs = {}
+    shards = []
     for some in (rows[at::SHARDS] for at in range(SHARDS)):
         digest = digest_of(data := encode_shard(some))
         blobs[digest] = data
@@ -88,7 +89,8 @@ class Subject:
 
     @classmethod
     def open(cls, size: Size, device: str) -> Self:
-        dataset, compute = packed_text(size.length, size.document), Compute.parse([f"--neuron.device={device}"])
+        dataset = packed_text(size.length, size.document)
+        compute = Compute.parse([f"--neuron.device={device}"])
         return cls.of(Learner(size.spec, dataset.index, compute), dataset, compute)
 
     def choices(self) -> dict[str, Any]:

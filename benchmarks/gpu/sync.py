@@ -18,7 +18,8 @@ CODEC_VALUES = {"cuda": 1 << 26, "cpu": 1 << 20}
 
 
 def _codec(spec: Spec, values: torch.Tensor, copy: float) -> dict[str, Any]:
-    layout, device = Layout(spec.codec, len(values)), values.device
+    layout = Layout(spec.codec, len(values))
+    device = values.device
     parts = layout.encode_update(values)
 
     def added(total: torch.Tensor) -> torch.Tensor:
@@ -46,12 +47,15 @@ def _codecs(subject: Subject) -> dict[str, dict[str, Any]]:
 
 def measure(subject: Subject, case: Case) -> dict[str, Any]:
     """The members send two different updates in turn, from memory."""
-    spec, device, state = subject.spec, subject.learner.device, case.state
+    spec = subject.spec
+    device = subject.learner.device
+    state = case.state
     delta = case.layout.decode_update(case.reference).flip(0)
     scales = [(1 + place / MEMBERS) / MEMBERS for place in range(MEMBERS)]
 
     def synced(before: State) -> tuple[str, dict[str, float]]:
-        layout, times = before.layout.at(case.round), [now(device)]
+        layout = before.layout.at(case.round)
+        times = [now(device)]
         parts = layout.encode_update(delta)
         times.append(now(device))
         averaged = layout.reduce_all([parts.__getitem__, case.reference.__getitem__] * (MEMBERS // 2), scales)

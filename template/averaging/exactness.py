@@ -17,7 +17,9 @@ def awkward_values(count: int, seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
     powers = torch.randint(-140, 10, (count // 64 + 1,), generator=generator).repeat_interleave(64)[:count]
     values = torch.ldexp(torch.randn(count, generator=generator).double(), powers).float()
-    values[100:300], values[300:500], values[500:1200] = 0.0, -0.0, 0.5
+    values[100:300] = 0.0
+    values[300:500] = -0.0
+    values[500:1200] = 0.5
     return values
 
 

@@ -46,7 +46,8 @@ class Layout:
     """The ranges and codecs of a run whose state has `size` weights. Decoding raises BadMessage."""
 
     def __init__(self, codecs: spec.Codecs, size: int, workspace: Workspace | None = None) -> None:
-        self.size, self._round = size, 0
+        self.size = size
+        self._round = 0
         self.workspace = workspace or Workspace()
         self.ranges = [slice(at, min(at + codecs.part_size, size)) for at in range(0, size, codecs.part_size)]
         self.counts = [part.stop - part.start for part in self.ranges]
@@ -59,8 +60,11 @@ class Layout:
     def at(self, round_number: int) -> Self:
         """The layout in that round, whose number seeds the `slice` codec."""
         layout = copy.copy(self)
-        layout._round = round_number
+        layout._begin_round(round_number)
         return layout
+
+    def _begin_round(self, number: int) -> None:
+        self._round = number
 
     def _seed(self, index: int) -> str:
         return f"{self._round}/{index}"

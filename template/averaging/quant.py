@@ -47,7 +47,8 @@ class Quant(Codec):
             out = ctypes.create_string_buffer(self.size(len(values)))
             kernels.quant_encode(values.data_ptr(), len(values) // BLOCK, self.bits, out)
             return out.raw
-        blocks, half = rows_of(values, BLOCK), 1 << (self.bits - 1)
+        blocks = rows_of(values, BLOCK)
+        half = 1 << (self.bits - 1)
         if self.bits == 2:
             # Four levels cannot afford to span the outliers. This spacing has the least error on normal values.
             spacing = (row_sums(blocks.abs()) * (1.25 / BLOCK)).bfloat16()
@@ -70,7 +71,8 @@ class Quant(Codec):
         return float(KERNELS.quant_norm(data, self._blocks(data, count), self.bits))
 
     def add(self, total: Tensor, data: bytes, scale: float = 1.0, seed: str = "") -> Tensor:
-        blocks, half = self._blocks(data, len(total)), 1 << (self.bits - 1)
+        blocks = self._blocks(data, len(total))
+        half = 1 << (self.bits - 1)
         if kernels := _kernels_for(total):
             kernels.quant_add(total.data_ptr(), False, blocks, self.bits, data, scale)
             return total

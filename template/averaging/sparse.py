@@ -42,7 +42,8 @@ class TopK(Codec):
     def _ends(self, count: int) -> tuple[int, int, int]:
         """Where the sizes, the codes and the low bits end."""
         chunks = -(-count // CHUNK)
-        sizes, bytes_a_bit = 2 * self.bits * chunks, chunks * self.keep // 8
+        sizes = 2 * self.bits * chunks
+        bytes_a_bit = chunks * self.keep // 8
         return sizes, sizes + self.bits * bytes_a_bit, sizes + (self.bits + self._low_bits) * bytes_a_bit
 
     def size(self, count: int) -> int:
@@ -54,14 +55,17 @@ class TopK(Codec):
 
     def encode(self, values: Tensor, seed: str = "") -> bytes:
         places = _largest(chunks := rows_of(values, CHUNK), self.keep)
-        kept, device = chunks.gather(1, places), values.device
-        codes, sizes = (kept < 0).to(torch.uint8), row_sums(kept.abs()) * (1 / self.keep)
+        kept = chunks.gather(1, places)
+        device = values.device
+        codes = (kept < 0).to(torch.uint8)
+        sizes = row_sums(kept.abs()) * (1 / self.keep)
         if self.bits == 2:
             high = kept.abs() > sizes
             sides = [
                 row_sums(kept.abs().where(side, 0)) / side.sum(1, keepdim=True).clamp(min=1) for side in (~high, high)
             ]
-            codes, sizes = codes | high.to(torch.uint8) << 1, torch.cat(sides, 1)
+            codes = codes | high.to(torch.uint8) << 1
+            sizes = torch.cat(sides, 1)
         places = (places + torch.arange(len(chunks), device=device)[:, None] * CHUNK).flatten()
         gaps = places.diff(prepend=places.new_full((1,), -1)) - 1
         low = gaps.to(torch.uint8) >> torch.arange(self._low_bits, dtype=torch.uint8, device=device)[:, None] & 1
@@ -71,7 +75,8 @@ class TopK(Codec):
 
     def add(self, total: Tensor, data: bytes, scale: float = 1.0, seed: str = "") -> Tensor:
         self.check_size(data, len(total))
-        (sizes_end, codes_end, low_end), device = self._ends(len(total)), total.device
+        sizes_end, codes_end, low_end = self._ends(len(total))
+        device = total.device
         sizes = finite(from_bytes(data[:sizes_end], torch.bfloat16).float()).to(device).view(-1, self.bits)
         codes = unpack(data[sizes_end:codes_end], self.bits, device).view(-1, self.keep).long()
         values = torch.stack([sizes, -sizes], 2).flatten(1).mul_(scale).gather(1, codes).flatten()
@@ -98,7 +103,8 @@ class Slice(Codec):
         return -(-count * self.keep // CHUNK)
 
     def _places(self, values: Tensor, seed: str) -> Tensor:
-        stride, count = CHUNK // self.keep, self._count(len(values))
+        stride = CHUNK // self.keep
+        count = self._count(len(values))
         offsets = from_bytes(hashlib.shake_128(seed.encode()).digest(count), torch.uint8).to(values.device)
         starts = torch.arange(0, len(values), stride, device=values.device)
         return starts.add_(offsets & (stride - 1)).clamp_(max=len(values) - 1)

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Self
+from typing import Generic, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from template.protocol import StateIndex
 from template.spec import Outer
 
 BYTES_PER_VALUE = 8  # a weight and its momentum, both fp32
+T = TypeVar("T")
 
 
 def _digest(weights: Tensor, momentum: Tensor) -> str:
@@ -34,12 +35,19 @@ def _part_bytes(weights: Tensor, momentum: Tensor) -> bytes:
 Vectors = tuple[Tensor, Tensor]  # weights and momentum
 
 
-@dataclass
-class _Known:
-    """What has been worked out about a state, by the step that made it or since."""
+class _Lazy(Generic[T]):
+    """Something about a state that is worked out once, by the step that made it or when it is first needed."""
 
-    index: StateIndex | None = None
-    on_device: Vectors | None = None
+    def __init__(self) -> None:
+        self._value: T | None = None
+
+    def get(self, work_out: Callable[[], T]) -> T:
+        if self._value is None:
+            self._value = work_out()
+        return self._value
+
+    def forget(self) -> None:
+        self._value = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +60,8 @@ class State:
     layout: Layout
     weights: Tensor
     momentum: Tensor
-    _known: _Known = field(default_factory=_Known, init=False, repr=False)
+    _index: _Lazy[StateIndex] = field(default_factory=_Lazy, init=False, repr=False)
+    _on_device: _Lazy[Vectors] = field(default_factory=_Lazy, init=False, repr=False)
 
     @classmethod
     def at_rest(cls, layout: Layout, weights: Tensor) -> Self:
@@ -60,12 +69,14 @@ class State:
 
     @classmethod
     def assemble(cls, layout: Layout, index: StateIndex, read: Callable[[str], bytes]) -> Self:
-        weights, momentum = torch.empty(layout.size), torch.empty(layout.size)
+        weights = torch.empty(layout.size)
+        momentum = torch.empty(layout.size)
         for part, count, digest in zip(layout.ranges, layout.counts, index.parts, strict=True):
             if len(data := read(digest)) != count * BYTES_PER_VALUE:
                 raise BadMessage(f"a part of the state has {len(data)} bytes where {count * BYTES_PER_VALUE} belong")
             values = from_bytes(data, torch.float32)
-            weights[part], momentum[part] = values[:count], values[count:]
+            weights[part] = values[:count]
+            momentum[part] = values[count:]
         return cls(layout, weights, momentum)
 
     def part_readers(self) -> list[Callable[[], bytes]]:
@@ -80,20 +91,22 @@ class State:
 
         def on(device: torch.device) -> Vectors:
             if device == CPU:
-                self._known.on_device = None
+                self.leave_device()
                 return self.weights, self.momentum
-            if self._known.on_device is None:
-                self._known.on_device = self.weights.to(device), self.momentum.to(device)
-            return self._known.on_device
+            return self._on_device.get(lambda: (self.weights.to(device), self.momentum.to(device)))
 
         return self.layout.workspace.attempt(on)
 
+    def leave_device(self) -> None:
+        """Give up the workspace's copy. It is made again if it is needed."""
+        self._on_device.forget()
+
     @property
     def index(self) -> StateIndex:
-        if self._known.index is None:
-            digests = across(lambda at: _digest(self.weights[at], self.momentum[at]), self.layout.ranges, hashing=True)
-            self._known.index = StateIndex(parts=digests)
-        return self._known.index
+        def hash_part(at: slice) -> str:
+            return _digest(self.weights[at], self.momentum[at])
+
+        return self._index.get(lambda: StateIndex(parts=across(hash_part, self.layout.ranges, hashing=True)))
 
     @cached_property
     def hash(self) -> str:
@@ -117,24 +130,27 @@ class Step:
     """
 
     def __init__(self, before: State, outer: Outer, round_number: int) -> None:
-        self._before, self._outer, self._layout = before, outer, before.layout.at(round_number)
+        self._before = before
+        self._outer = outer
+        self._layout = before.layout.at(round_number)
         self._after = State(before.layout, torch.empty_like(before.weights), torch.empty_like(before.momentum))
         self._digests: dict[int, str] = {}
         self._preparing = threading.Lock()
 
     def _vectors(self, device: torch.device) -> tuple[Vectors, Vectors]:
         """Those before the step and after it."""
-        before, after = self._before, self._after
+        before = self._before
+        after = self._after
         if device == CPU:
             return (before.weights, before.momentum), (after.weights, after.momentum)
         with self._preparing:
             weights, momentum = before.in_workspace()
-            if after._known.on_device is None:
-                after._known.on_device = torch.empty_like(weights), torch.empty_like(momentum)
-            return (weights, momentum), after._known.on_device
+            stepped = after._on_device.get(lambda: (torch.empty_like(weights), torch.empty_like(momentum)))
+            return (weights, momentum), stepped
 
     def _move(self, index: int, data: bytes, device: torch.device) -> None:
-        part, outer = self._layout.ranges[index], self._outer
+        part = self._layout.ranges[index]
+        outer = self._outer
         (old_weights, old_momentum), (new_weights, new_momentum) = self._vectors(device)
         delta = self._layout.average_part(index, data, device)
         momentum = torch.mul(old_momentum[part], outer.momentum, out=new_momentum[part]).add_(delta)
@@ -152,7 +168,7 @@ class Step:
 
     def state(self) -> State:
         assert len(self._digests) == len(self._layout), "a part of the step is missing"
-        self._after._known.index = StateIndex(parts=[self._digests[index] for index in range(len(self._layout))])
+        self._after._index.get(lambda: StateIndex(parts=[self._digests[at] for at in range(len(self._layout))]))
         if self._layout.workspace.device == CPU:  # if it gave way in the middle, the device lacks some parts
-            self._after._known.on_device = None
+            self._after.leave_device()
         return self._after

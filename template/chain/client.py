@@ -30,9 +30,11 @@ class Chain:
     """Reads and writes raise Setback. Block numbers are those of finalized blocks."""
 
     def __init__(self, connection: Connection, netuid: int) -> None:
-        self._ask, self._patience = connection.ask, connection.patience
+        self._ask = connection.ask
+        self._patience = connection.patience
         self._writing = asyncio.Lock()  # one nonce at a time
-        self.netuid, self.block_time = netuid, connection.block_time
+        self.netuid = netuid
+        self.block_time = connection.block_time
         self.is_local = connection.endpoint.startswith(SCHEME)
 
     @classmethod

@@ -53,7 +53,8 @@ class Connection:
     """The SDK gives up on a session for good after a few failures, so each failure here ends in a new client."""
 
     def __init__(self, endpoint: str) -> None:
-        self.endpoint, self.block_time = endpoint, 12.0
+        self.endpoint = endpoint
+        self.block_time = 12.0
         self._client: bt.Client | None = None
         self._connecting = asyncio.Lock()
         self._failures = 0  # in a row
@@ -63,20 +64,24 @@ class Connection:
     async def open(cls, endpoint: str) -> AsyncIterator[Self]:
         connection = cls(endpoint)
         try:
-            try:
-                connection.block_time = await connection.ask(lambda client: client.block_time(), again=False)
-            except Setback as error:
-                raise Setback(f"Cannot use the chain ({error}). Check the network or endpoint.") from error
+            await connection._read_block_time()
             yield connection
         finally:
             await connection._drop()
+
+    async def _read_block_time(self) -> None:
+        try:
+            self.block_time = await self.ask(lambda client: client.block_time(), again=False)
+        except Setback as error:
+            raise Setback(f"Cannot use the chain ({error}). Check the network or endpoint.") from error
 
     @property
     def patience(self) -> float:
         return max(LEAST_PATIENCE, PATIENCE_BLOCKS * self.block_time)
 
     async def _drop(self) -> None:
-        client, self._client = self._client, None
+        client = self._client
+        self._client = None
         if client is not None:
             with suppress(*_LOST):
                 async with asyncio.timeout(LEAST_PATIENCE):

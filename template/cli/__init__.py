@@ -1,7 +1,10 @@
 """The `waggle` command. Each command imports what it needs when it runs, so that light ones start without torch."""
 
+from typing import Annotated
+
 import typer
 
+from template import __version__
 from template.cli import data, devnet, models, neurons, operator, owner, scores
 from template.cli.common import MORE_FLAGS
 from template.process import refusals, staying_down_under_pm2
@@ -28,6 +31,19 @@ app.command(context_settings=MORE_FLAGS)(scores.audit)
 app.command()(operator.report)
 app.add_typer(data.app, name="data")
 app.add_typer(owner.app, name="run")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"waggle {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

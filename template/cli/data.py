@@ -35,7 +35,7 @@ def prepare(
     as_json: JsonOption = False,
 ) -> None:
     """Tokenize text or records, shuffle them and write them as shards."""
-    from template.training.prepare import pipeline
+    from template.data.prepare import pipeline
 
     recipe = pipeline.Recipe(tokenizer, template, answer, max_length, min_length, paragraphs, skip_bad, held_out)
     with Progress(console=(err := console(stderr=True)), transient=True, disable=not err.is_terminal) as bar:
@@ -54,7 +54,8 @@ def prepare(
 @app.command(context_settings=MORE_FLAGS)
 def publish(context: typer.Context, folder: Annotated[Path, typer.Argument(help="Prepared shards.")]) -> None:
     """Upload shards to your bucket. Takes the --bucket flags and keys of a neuron. It is safe to repeat."""
-    storage, err = settings_of(context, Storage), console(stderr=True)
+    storage = settings_of(context, Storage)
+    err = console(stderr=True)
 
     from template.storage.inputs import publish_data
 

@@ -25,9 +25,10 @@ def train(
     rounds: RoundsOption = None,
 ) -> None:
     """Train a spec's model on this machine, with no chain."""
-    spec, compute = load_spec(run), settings_of(context, Compute)
+    spec = load_spec(run)
+    compute = settings_of(context, Compute)
 
-    from template.training.ranks import leading
+    from template.training.leader import leading
     from template.workbench.solo import train_solo
 
     with leading(compute), stop_requests() as stop:
@@ -49,7 +50,8 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Measure a checkpoint's loss and perplexity on held-out rows."""
-    compute, err = settings_of(context, Compute), console(stderr=True)
+    compute = settings_of(context, Compute)
+    err = console(stderr=True)
 
     from template.workbench.evaluate import Sampling, evaluate
     from template.workbench.saved import Saved

@@ -23,7 +23,7 @@ def doctor(
     """Check this machine against the subnet's run, before any money is spent. Takes a neuron's flags."""
     settings = settings_of(context, Settings)
 
-    from template.node.doctor import Check, Doctor
+    from template.operator.doctor import Check, Doctor
 
     def tell(check: Check) -> None:
         line = f"{check.outcome:<5} {check.name:<13} {as_text(check.detail)}"
@@ -49,7 +49,8 @@ def register(
     async def register_at(most: float) -> tuple[int | None, float]:
         """The hotkey's UID if it has one afterwards, and the cost. A connection is not held while someone thinks."""
         async with Chain.connect(endpoint, account.netuid) as chain:
-            me, cost = (await chain.metagraph()).find(wallet.hotkey), await chain.registration_cost()
+            me = (await chain.metagraph()).find(wallet.hotkey)
+            cost = await chain.registration_cost()
             if me is None and cost <= most:
                 await chain.register(wallet)
                 me = (await chain.metagraph()).find(wallet.hotkey)
@@ -60,7 +61,8 @@ def register(
             raise typer.Exit(130)
         return found
 
-    endpoint, wallet = account.endpoint, open_wallet(account)
+    endpoint = account.endpoint
+    wallet = open_wallet(account)
     uid, cost = attempt(-1)
     if uid is not None:
         print(f"The hotkey is already registered, so nothing was paid. UID {uid}")

@@ -19,7 +19,7 @@ from template.spec import load_spec
 
 if TYPE_CHECKING:
     from template.chain.keys import Wallet
-    from template.node.enquiry import Visit
+    from template.operator.enquiry import Visit
 
 app = typer.Typer(help="For the subnet's owner: start, amend or end a run.", no_args_is_help=True)
 
@@ -46,8 +46,8 @@ def _save(charter: Charter, out: Path) -> None:
 def _issue(account: Account, out: Path, sign: Callable[["Visit", "Wallet"], Awaitable[Charter]]) -> None:
     """Sign a charter, save it, and hand it to every validator."""
     from template.chain.keys import open_wallet
-    from template.node.enquiry import Visit
-    from template.node.owner import hand_over
+    from template.operator.enquiry import Visit
+    from template.operator.owner import hand_over
 
     async def issue(owner: "Wallet") -> None:
         async with Visit.open(account.endpoint, account.netuid) as visit:
@@ -76,17 +76,20 @@ def start(
     out: Out = CHARTER,
 ) -> None:
     """Start a run, in place of any that is going. With no chain named, only sign it."""
-    account, loaded, state = settings_of(context, Account), load_spec(spec), from_state and from_state.lower()
+    account = settings_of(context, Account)
+    loaded = load_spec(spec)
+    state = from_state and from_state.lower()
     if data is None and loaded.data.path is None:
         raise WaggleError("Validators need the very shards that the run names. Prepare them, and pass --data.")
     if state is not None and not re.fullmatch("latest|[0-9a-f]{64}", state):
         raise WaggleError("--from-state takes the word latest, or a whole state hash from a validator's log.")
 
     from template.chain.keys import open_wallet
-    from template.node.owner import sign_charter
-    from template.training.dataset import Dataset
+    from template.data.dataset import Dataset
+    from template.operator.owner import sign_charter
 
-    dataset, terms = Dataset.open(data or Path(str(loaded.data.path))), {"data_url": data_url, "from_round": from_round}
+    dataset = Dataset.open(data or Path(str(loaded.data.path)))
+    terms = {"data_url": data_url, "from_round": from_round}
     charter = sign_charter(loaded, dataset, open_wallet(account), account.netuid, state=state, **terms)
     if not (account.network or account.chain_endpoint):
         _save(charter, out)
@@ -109,10 +112,11 @@ def amend(
     out: Out = CHARTER,
 ) -> None:
     """Change the spec of the run that is going. Its state and standings carry over."""
-    account, loaded = settings_of(context, Account), load_spec(spec)
+    account = settings_of(context, Account)
+    loaded = load_spec(spec)
 
-    from template.node.owner import sign_amendment
-    from template.training.dataset import Dataset
+    from template.data.dataset import Dataset
+    from template.operator.owner import sign_amendment
 
     async def sign(visit: "Visit", owner: "Wallet") -> Charter:
         current, index = await visit.run()
@@ -130,7 +134,7 @@ def end(context: typer.Context, from_round: FromRound = 0, out: Out = CHARTER) -
     """End the run. Until another starts, no one trains and the weight is burned."""
     account = settings_of(context, Account)
 
-    from template.node.owner import sign_ending
+    from template.operator.owner import sign_ending
 
     async def sign(visit: "Visit", owner: "Wallet") -> Charter:
         return sign_ending((await visit.run())[0], owner, from_round)

@@ -34,7 +34,7 @@ def _ask(
     flags = {"--netuid": netuid, "--subtensor.network": network, "--subtensor.chain_endpoint": endpoint}
     chain = Subnet.parse([f"{flag}={value}" for flag, value in flags.items() if value is not None]).endpoint
 
-    from template.node.enquiry import Visit
+    from template.operator.enquiry import Visit
 
     async def ask() -> list[Receipt]:
         async with Visit.open(chain, netuid) as visit:
@@ -106,9 +106,10 @@ def audit(
     as_json: JsonOption = False,
 ) -> None:
     """Check a validator's signatures and seals, repeat its measurements and recompute its weights."""
-    compute, err = settings_of(context, Compute), console(stderr=True)
+    compute = settings_of(context, Compute)
+    err = console(stderr=True)
 
-    from template.node.audit import Audit
+    from template.operator.audit import Audit
 
     audit = Audit(node_folder(folder), data, compute)
     rounds = track(audit.rounds, "Rounds", console=err, transient=True, disable=not err.is_terminal)

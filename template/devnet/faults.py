@@ -10,18 +10,21 @@ from enum import StrEnum
 
 import psutil
 
+from neurons.miner import join_as_miner
 from template.consensus import Calendar, Round
-from template.devnet.cheats import BadReducer
+from template.devnet.cheats import LIES_FILE, BadReducerLoop
 from template.devnet.history import calendar_of
 from template.devnet.processes import Member, signal_group
 from template.devnet.subnet import Devnet
-from template.node.node import launch
+from template.node.node import Node, launch
 from template.tasks import together
 
 LIE_FILE = "lie"
 
 
 class Harm(StrEnum):
+    """What a fault does to its target."""
+
     KILL = "kill"  # the neuron and its daemon, which are then started again from `argv`
     FREEZE = "freeze"
     CUT = "cut"  # the neuron goes on, but no byte passes between it and any peer
@@ -31,6 +34,8 @@ class Harm(StrEnum):
 
 
 class Point(StrEnum):
+    """A moment in a round."""
+
     TRAINING = "training"
     COMMITTED = "committed"
     REVEALING = "revealing"
@@ -46,6 +51,8 @@ class Point(StrEnum):
 
 @dataclass(frozen=True)
 class Fault:
+    """One harm, to one target, from one moment on."""
+
     round: int
     point: Point
     harm: Harm
@@ -55,14 +62,17 @@ class Fault:
 
 async def able_to_lie(members: Sequence[Member]) -> None:
     for member in members:
-        member.argv = [__name__ if word == "neurons.miner" else word for word in member.argv]
+        member.start_with([__name__ if word == "neurons.miner" else word for word in member.argv])
 
 
 class Saboteur:
+    """Inflicts faults on a running devnet, each at its block."""
+
     def __init__(self, net: Devnet) -> None:
-        self._net, self._ledger = net, net.local.ledger
+        self._net = net
+        self._ledger = net.local.ledger
         self._alarms: list[tuple[int, asyncio.Event]] = []
-        self.done: list[Fault] = []  # those that found their target
+        self.done: list[Fault] = []  # those that took effect
         net.local.on_block.append(self._ring)
 
     def _ring(self, _: bool) -> None:
@@ -89,7 +99,8 @@ class Saboteur:
 
     async def _inflict(self, fault: Fault, block: int) -> None:
         await self.until(block)
-        local, crew = self._net.local, self._net.crew
+        local = self._net.local
+        crew = self._net.crew
         if fault.harm is Harm.STALL:
             local.stall(fault.blocks * self._ledger.rules.block_time)
             self.done.append(fault)
@@ -98,13 +109,14 @@ class Saboteur:
         process = crew.processes[member.name]
         with suppress(psutil.NoSuchProcess, IndexError):  # it is down, or has no daemon yet
             daemon = psutil.Process(process.pid).children()[0]
-            self.done.append(fault)
+            if fault.harm is not Harm.LIE:
+                self.done.append(fault)
             match fault.harm:
                 case Harm.KILL:
                     signal_group(process, signal.SIGKILL)
                     await asyncio.gather(process.wait(), self.until(block + fault.blocks))
                     await crew.start(member)
-                    local.quorum = len(self._net.members)  # blocks take their full time while it starts
+                    local.expect_clients(len(self._net.members))  # blocks take their full time while it starts
                 case Harm.FREEZE:
                     signal_group(process, signal.SIGSTOP)
                     await self.until(block + fault.blocks)
@@ -116,10 +128,23 @@ class Saboteur:
                 case Harm.KILL_DAEMON:
                     daemon.kill()
                 case Harm.LIE:
-                    (member.dir / LIE_FILE).touch()
-                    await self.until(block + fault.blocks)
-                    (member.dir / LIE_FILE).unlink(missing_ok=True)
+                    await self._lie(fault, member, block + fault.blocks)
+
+    async def _lie(self, fault: Fault, member: Member, until: int) -> None:
+        """It counts only if a wrong byte was served. No one may ask a miner that is benched or out of the roster."""
+        lies = member.dir / LIES_FILE
+        lies.touch()
+        before = lies.stat().st_size
+        (member.dir / LIE_FILE).touch()
+        await self.until(until)
+        (member.dir / LIE_FILE).unlink(missing_ok=True)
+        if lies.stat().st_size > before:
+            self.done.append(fault)
+
+
+async def _lie_when_told(node: Node) -> None:
+    await BadReducerLoop(await join_as_miner(node), (node.folder / LIE_FILE).exists).run()
 
 
 if __name__ == "__main__":
-    launch("miner", lambda node: BadReducer(node, (node.folder / LIE_FILE).exists).run(), sys.argv[1:])
+    launch("miner", _lie_when_told, sys.argv[1:])

@@ -19,6 +19,8 @@ CHAIN_FILE = "chain.json"
 
 
 class SavedChain(Message):
+    """The local chain as chain.json keeps it."""
+
     MAX_BYTES = 1 << 24
     head: int
     salt: str
@@ -57,7 +59,8 @@ def open_ledger(folder: Path, rules: Rules, owner: Wallet, members: Sequence[Mem
         saved = SavedChain.decode(path.read_bytes())
     except BadMessage as error:
         raise WaggleError(f"{path}: {error}. Restore it, or name a new --dir.") from error
-    head, played = saved.head, 0
+    head = saved.head
+    played = 0
     if calendar := calendar_of(saved.slots, members):
         played = _commitments(saved.slots)[0].round
         head = calendar.round(played + 1).start - rules.finality_lag  # which leaves time to publish new ports

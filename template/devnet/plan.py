@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from template.chain.keys import throwaway_wallet
+from template.data.dataset import Dataset
+from template.data.finding import find_data
 from template.devnet.cheats import CHEATS
 from template.devnet.processes import Member
 from template.errors import BadMessage, WaggleError, suggest
 from template.files import new_folder
-from template.node.owner import sign_charter
+from template.operator.owner import sign_charter
 from template.protocol import Message
 from template.spec import MAX_SPEC_BYTES, Spec, load_spec
-from template.training.dataset import Dataset
-from template.training.inputs import find_data
 
 NETUID = 1
 AUDITED_ROUNDS = 64  # whose updates a validator keeps
@@ -25,6 +25,8 @@ WALLETS = "wallets"
 
 
 class Plan(Message):
+    """A devnet's run and cast, as devnet.json keeps them."""
+
     MAX_BYTES = 2 * MAX_SPEC_BYTES
     spec: Spec
     data: Path | None = None  # absolute

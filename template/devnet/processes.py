@@ -19,7 +19,7 @@ GRACE_SECONDS = 10
 
 
 class Member(BaseModel):
-    """One line of nodes.json."""
+    """One of a devnet's neurons, as nodes.json lists it."""
 
     version: Literal[1] = 1
     name: str
@@ -31,6 +31,18 @@ class Member(BaseModel):
     peer_id: str = ""
     pid: int = 0
     argv: list[str] = []
+
+    def note_registration(self, uid: int, hotkey: str, peer_id: str) -> None:
+        self.uid = uid
+        self.hotkey = hotkey
+        self.peer_id = peer_id
+
+    def note_start(self, pid: int) -> None:
+        self.pid = pid
+
+    def start_with(self, argv: Sequence[str]) -> None:
+        """Use this command from the next start on."""
+        self.argv = list(argv)
 
 
 @contextmanager
@@ -103,4 +115,5 @@ class Crew:
                 env=_environment(),
                 start_new_session=True,
             )
-        self.processes[member.name], member.pid = process, process.pid
+        self.processes[member.name] = process
+        member.note_start(process.pid)

@@ -48,7 +48,9 @@ async def watch(members: Sequence[Member], crew: Crew, local: LocalChain, rounds
 
     Raises Setback if every validator has failed, or was stopped and has not come back.
     """
-    validators, shown, validated_at = [m for m in members if m.role == "validator"], rounds[0] - 1, time.monotonic()
+    validators = [m for m in members if m.role == "validator"]
+    shown = rounds[0] - 1
+    validated_at = time.monotonic()
     dead: list[Member] = []
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Rounds", total=len(rounds))
@@ -61,9 +63,9 @@ async def watch(members: Sequence[Member], crew: Crew, local: LocalChain, rounds
             for member in members:
                 if (code := codes[member.name]) and member not in dead:
                     dead.append(member)
-                    local.quorum -= 1
+                    local.expect_clients(local.quorum - 1)
                     console.print(f"{member.name} (UID {member.uid}) died: {_last_words(member, code)}")
-            local.hurries = shown >= rounds[-1] or any(member in up for member in validators)
+            local.allow_hurrying(shown >= rounds[-1] or any(member in up for member in validators))
             if local.hurries:
                 validated_at = time.monotonic()
             elif all((codes[m.name] or 0) > 0 for m in validators) or time.monotonic() > validated_at + RETURN_SECONDS:

@@ -65,7 +65,8 @@ def alternate(job: Job) -> Update:
 
 def timid(job: Job) -> Update:
     """Trains at a fifth of the rate, so that every row's gradient is taken where the validator will look."""
-    learner, inner = job.learner, job.learner.spec.inner
+    learner = job.learner
+    inner = job.learner.spec.inner
     learner.load(job.weights)
     learner.recall({})
     for step in range(inner.steps):
@@ -76,7 +77,8 @@ def timid(job: Job) -> Update:
 
 def padded(job: Job) -> Update:
     """A timid update, padded with noise so that the validator's step along the real part is shorter."""
-    update, padding = timid(job), noise(job).delta
+    update = timid(job)
+    padding = noise(job).delta
     return replace(update, delta=update.delta + padding * (update.delta.norm() / padding.norm()))
 
 
@@ -85,7 +87,8 @@ def _mixed(own: Strategy, share: float) -> Recipe:
 
     def recipe(accomplice: Strategy) -> Strategy:
         def strategy(job: Job) -> Update:
-            update, other = own(job), accomplice(job).delta
+            update = own(job)
+            other = accomplice(job).delta
             return replace(update, delta=update.delta + other * (share * update.delta.norm() / other.norm()))
 
         return strategy
@@ -120,7 +123,8 @@ def replay(accomplice: Strategy) -> Strategy:
 
     def strategy(job: Job) -> Update:
         nonlocal last
-        sent, last = last or noise(job), accomplice(job)
+        sent = last or noise(job)
+        last = accomplice(job)
         return sent
 
     return strategy
@@ -130,7 +134,8 @@ def copy_plus(accomplice: Strategy) -> Strategy:
     """The accomplice's update, and one step of its own on top."""
 
     def strategy(job: Job) -> Update:
-        learner, copied = job.learner, accomplice(job)
+        learner = job.learner
+        copied = accomplice(job)
         learner.load(job.weights - copied.delta)
         learner.recall({})
         first = job.outer_steps * learner.spec.inner.steps
@@ -149,8 +154,10 @@ def bigram(accomplice: Strategy) -> Strategy:
     """A copy, with its own rows' pairs of tokens written into the head. Where the head is frozen, just a copy."""
 
     def strategy(job: Job) -> Update:
-        learner, delta = job.learner, accomplice(job).delta.clone()
-        head, embedding = learner.model.get_output_embeddings().weight, learner.model.get_input_embeddings().weight
+        learner = job.learner
+        delta = accomplice(job).delta.clone()
+        head = learner.model.get_output_embeddings().weight
+        embedding = learner.model.get_input_embeddings().weight
         rows = job.dataset.rows(job.stream[: _own_claim(job)])
         before = torch.from_numpy(np.concatenate([row.tokens[:-1] for row in rows])).long()
         after = torch.from_numpy(np.concatenate([row.tokens[1:] for row in rows])).long()

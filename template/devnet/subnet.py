@@ -26,6 +26,8 @@ SUMMARY_FILE = "summary.json"
 
 @dataclass(frozen=True)
 class Devnet:
+    """A local subnet that is running."""
+
     local: LocalChain
     members: Sequence[Member]
     crew: Crew
@@ -38,14 +40,15 @@ class Devnet:
 
 async def _register(local: LocalChain, members: Sequence[Member]) -> None:
     """Register each new member through the SDK. The first validator gets the most stake."""
-    ledger, validators = local.ledger, sum(member.role == "validator" for member in members)
+    ledger = local.ledger
+    validators = sum(member.role == "validator" for member in members)
     async with Chain.connect(local.endpoint, NETUID) as chain:
         for rank, member in enumerate(members):
             wallet = throwaway_wallet(member.name, member.dir.parent / WALLETS)
             if all(slot.hotkey != wallet.hotkey for slot in ledger.slots):
                 await chain.register(wallet)
-            member.hotkey, member.uid = wallet.hotkey, ledger.uid_of(wallet.hotkey)
-            member.peer_id = Identity(member.dir / "peer.key").peer_id
+            peer_id = Identity(member.dir / "peer.key").peer_id
+            member.note_registration(ledger.uid_of(wallet.hotkey), wallet.hotkey, peer_id)
             ledger.change(member.uid, stake=(2 * validators - rank) * 5000 * RAO * (rank < validators))
         ledger.grant_permits()
         await chain.wait_for(ledger.head + 1)
@@ -64,7 +67,8 @@ async def open_devnet(
     folder: Path, plan: Plan, rounds: int, adjust: Callable[[Sequence[Member]], Awaitable[None]] | None = None
 ) -> AsyncIterator[Devnet]:
     """Start the chain and the neurons, for `rounds` more rounds. `adjust` may change the members' commands."""
-    members, owner = plan.members(folder), throwaway_wallet("owner", folder / WALLETS)
+    members = plan.members(folder)
+    owner = throwaway_wallet("owner", folder / WALLETS)
     async with AsyncExitStack() as stack:
         stack.enter_context(sole_use(folder))
         for stale in (NODES_FILE, SUMMARY_FILE):  # scripts wait for these to appear
@@ -78,13 +82,14 @@ async def open_devnet(
                 _welcome_guests(ledger, len(members))
                 save_ledger(folder, ledger)
 
-        local.quorum = len(members)
+        def new_port() -> int:
+            return stack.enter_context(reserved_port())
+
+        local.expect_clients(len(members))
         local.on_block.append(keep)
         accomplice = members[plan.validators if plan.miners else 0]
         for member in members:
-            member.argv = plan.command(
-                member, accomplice, local.endpoint, played + rounds, lambda: stack.enter_context(reserved_port())
-            )
+            member.start_with(plan.command(member, accomplice, local.endpoint, played + rounds, new_port))
         if adjust is not None:
             await adjust(members)
         crew = await stack.enter_async_context(Crew.running(members))

@@ -18,6 +18,8 @@ from template.report.logs import as_text
 
 
 class Summary(BaseModel):
+    """How a devnet ended, as summary.json keeps it."""
+
     version: Literal[1] = 1
     rounds: int
     loss_start: float | None

@@ -1,8 +1,8 @@
 """One round's judgement: from revealed updates to verdicts, standings, a roster and the next state."""
 
 import logging
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
@@ -11,17 +11,17 @@ from torch import Tensor
 from template.averaging.parts import Layout
 from template.averaging.state import State
 from template.averaging.workspace import CPU
+from template.data.dataset import Dataset, RowId
 from template.errors import Setback, first_line
 from template.incentive.screen import Refusal, checked_norm
-from template.incentive.signals import NOISE_ERRORS, Estimate, Probe, Signals, improvement
-from template.incentive.standings import Evidence, Standing, Standings, Yardstick
+from template.incentive.signals import NOISE_ERRORS, Estimate, Probe, improvement
+from template.incentive.standings import Standings, evidence_of
+from template.incentive.verdicts import Cohort, Finding, held_but, rosters, ruled
 from template.metagraph import Neuron
 from template.protocol import Manifest, Verdict
-from template.training.dataset import Dataset, RowId
 from template.training.devices import free_memory
 from template.training.learner import Learner, Losses
 
-LEAST_COSINE = -0.1  # with the reference, of an update that is merged
 PASS_BYTES = 3 << 30  # of a device's memory, for a forward pass and its logits
 log = logging.getLogger(__name__)
 
@@ -55,21 +55,10 @@ class Case:
         return self.state.layout.at(self.round)
 
 
-@dataclass
-class Finding:
-    verdict: Verdict = Verdict.MERGED
-    reason: str = "its update passed the screen"
-    norm: float | None = None
-    signals: Signals | None = None
-    convincing: bool = False  # it lowered the loss by at least half as much as the reference
-    cosine: float = 0.0  # with the reference
-
-    def refuse(self, verdict: Verdict, reason: str) -> None:
-        self.verdict, self.reason = verdict, reason
-
-
 @dataclass(frozen=True)
 class Measured:
+    """A round's signals, before any verdict but those of the screen."""
+
     findings: dict[int, Finding]  # by UID, for every miner
     reference_gain: Estimate
     submissions: dict[int, Submission]  # those that are well formed
@@ -79,6 +68,8 @@ class Measured:
 
 @dataclass(frozen=True)
 class Judgement:
+    """What a round comes to: verdicts, standings, and the step that is to be sealed."""
+
     findings: dict[int, Finding]
     reference_gain: Estimate
     standings: Standings
@@ -86,60 +77,6 @@ class Judgement:
     loss: float  # of `state`, on the validation rows
     roster: dict[int, float] = field(default_factory=dict)  # UID to scale, in the order of the sum
     averaged: Sequence[bytes] = ()
-
-
-def weigh(findings: Mapping[int, Finding], reference_gain: Estimate, pay: Mapping[int, float]) -> dict[int, Evidence]:
-    """Hold each miner's signals against the round's yardstick, and refuse the updates that gain too little."""
-    for finding in findings.values():
-        if finding.signals and not all(e.finite for e in (finding.signals.gain, finding.signals.work) if e):
-            finding.signals = None
-            finding.refuse(Verdict.HARMFUL, "its update made the loss overflow")
-    signals = {uid: finding.signals for uid, finding in findings.items() if finding.signals}
-    works = {uid: measured.work for uid, measured in signals.items() if measured.work and measured.work.error}
-    yardstick = Yardstick.of(reference_gain, list(works.values()), [pay[uid] for uid in works])
-    for uid, measured in signals.items():
-        gain = measured.gain.value
-        findings[uid].convincing = gain >= reference_gain.value / 2 > 0
-        if measured.work is None and gain < 0:
-            findings[uid].refuse(Verdict.HARMFUL, f"its update raised the loss on fresh rows by {-gain:.2g}")
-        elif measured.work is None:
-            reason = f"its update lowered the loss by {gain:.2g}, and an honest one by {reference_gain.value:.2g}"
-            findings[uid].refuse(Verdict.NO_GAIN, reason)
-        elif findings[uid].cosine < LEAST_COSINE:
-            # Random weights are all but symmetric: an update reversed lowers their loss too, and cancels honest ones.
-            findings[uid].refuse(Verdict.HELD, "its update points against an honest one")
-        elif gain < min(0, reference_gain.value) - 2 * measured.gain.error:
-            # Of many hotkeys that send one harmful update, some will show work by chance.
-            findings[uid].refuse(Verdict.HELD, "its update raised the loss, and by more than an honest one")
-        elif gain < 2 * measured.gain.error and measured.work.value <= NOISE_ERRORS * measured.work.error:
-            # Late in a run gain cannot tell a harmful update from a good one, and a standing vouches only for the past.
-            findings[uid].refuse(Verdict.HELD, "its update shows neither clear gain nor clear work in this round")
-    return {uid: yardstick.relative(measured) for uid, measured in signals.items()}
-
-
-def _attempts(findings: Mapping[int, Finding], standing: Mapping[int, Standing]) -> Iterator[tuple[list[int], float]]:
-    """The rosters to try in turn, each with the length of its step."""
-    passed = sorted(uid for uid, finding in findings.items() if finding.verdict is Verdict.MERGED)
-    convincing = {uid for uid in passed if findings[uid].convincing}
-    proven = {uid for uid in standing if standing[uid].proven} or convincing or set(passed)  # or the next best
-    for uid in set(passed) - proven:
-        if standing[uid].shows_no_work:
-            findings[uid].refuse(Verdict.NO_WORK, "its updates help its own rows no more than they help any others")
-        elif uid not in convincing and standing[uid].significance < 2:
-            findings[uid].refuse(Verdict.HELD, "its update passed, but shows neither clear gain nor work yet")
-    members = [uid for uid in passed if findings[uid].verdict is Verdict.MERGED]
-    trusted = [uid for uid in members if uid in proven]
-    if members != trusted:
-        yield members, 1.0
-    if trusted:
-        # The mean of a few updates is noisy, and a full step along it can overshoot in every round.
-        yield from ((trusted, length) for length in (1.0, 0.5, 0.25))
-
-
-def _hold(findings: Mapping[int, Finding], but: Container[int]) -> None:
-    for uid, finding in findings.items():
-        if finding.verdict is Verdict.MERGED and uid not in but:
-            finding.refuse(Verdict.HELD, "its update passed, but the average with it raised the loss")
 
 
 def _dot(one: Tensor, other: Tensor, layout: Layout) -> float:
@@ -151,7 +88,9 @@ class Judge:
     """Tests a round's updates on the learner's device, and chooses the step that the round takes."""
 
     def __init__(self, learner: Learner, dataset: Dataset) -> None:
-        self._learner, self._dataset, self._spec = learner, dataset, learner.spec
+        self._learner = learner
+        self._dataset = dataset
+        self._spec = learner.spec
         self._validated: dict[tuple[str, str], Losses] = {}  # the latest, by state hash and precision
 
     def validate(self, state: State, precision: str = "fp32") -> Losses:
@@ -167,8 +106,12 @@ class Judge:
 
         The UIDs `with_work` have theirs measured even if they gain too little.
         """
-        findings = {uid: Finding() for uid in case.entries}
-        submissions = self._screen(case.layout, case.entries, findings)
+        findings = {uid: self._screened(case.layout, entry) for uid, entry in case.entries.items()}
+        submissions = {
+            uid: entry
+            for uid, entry in sorted(case.entries.items())
+            if isinstance(entry, Submission) and findings[uid].verdict is Verdict.MERGED
+        }
         try:
             norm = checked_norm(case.reference, case.layout, self._spec.inner)
         except Refusal as refusal:  # as when the learning rate has run down to zero
@@ -178,15 +121,17 @@ class Judge:
             return Measured(findings, Estimate(0.0, 0.0), submissions, scales)
 
         def measure_on(device: torch.device) -> Measured:
-            layout, weights = case.layout, case.state.in_workspace()[0].to(device)
+            layout = case.layout
+            weights = case.state.in_workspace()[0].to(device)
             reference = layout.decode_update(case.reference, device)
             probe = Probe(self._learner, self._dataset, weights, reference, case.seed)
             delta = torch.empty_like(reference)  # for each update in turn
+            probed = {}
             for uid, submission in submissions.items():
                 layout.fill_update(delta, map(submission.part, range(len(layout)))).mul_(scales[uid])
-                findings[uid].signals = probe.measure(delta, submission.claimed, uid in with_work)
-                findings[uid].cosine = _dot(delta, reference, layout) / norm**2
-            return Measured(findings, probe.reference_gain, submissions, scales, probe.precision)
+                signals = probe.measure(delta, submission.claimed, uid in with_work)
+                probed[uid] = replace(findings[uid], signals=signals, cosine=_dot(delta, reference, layout) / norm**2)
+            return Measured(findings | probed, probe.reference_gain, submissions, scales, probe.precision)
 
         if (device := self._screening_device(case.state)) != CPU:
             try:
@@ -212,37 +157,33 @@ class Judge:
         return (fall, losses[1].mean) if fall.finite or precision == "fp32" else self._fall(before, after, "fp32")
 
     def judge(self, case: Case, standings: Standings) -> Judgement:
-        state, measured = case.state, self.measure(case)
-        findings, gain = measured.findings, measured.reference_gain
-        submissions, scales = measured.submissions, measured.scales
-        evidence = weigh(findings, gain, standings.shares(case.miners))
-        skipped = {uid for uid, finding in findings.items() if finding.verdict is Verdict.SKIPPED}
+        """Measure, count the round into the standings, give each update its verdict, and choose the step."""
+        measured = self.measure(case)
+        gain = measured.reference_gain
+        signals = {uid: finding.signals for uid, finding in measured.findings.items() if finding.signals}
+        evidence = evidence_of(signals, gain, standings.shares(case.miners))
+        skipped = {uid for uid, finding in measured.findings.items() if finding.verdict is Verdict.SKIPPED}
         standings = standings.after(case.round, case.miners, evidence, self._spec.scoring.window, skipped)
         standing = {miner.uid: standings.of(miner) for miner in case.miners}
+        cohort = Cohort.of(gain, measured.findings.values(), standing.values())
+        findings = {uid: ruled(finding, standing[uid], cohort) for uid, finding in measured.findings.items()}
 
-        for members, length in _attempts(findings, standing):
+        for members, length in rosters(findings, standing, cohort):
             total = sum(standing[uid].merge_weight for uid in members) / length
-            roster = {uid: scales[uid] * standing[uid].merge_weight / total for uid in members}
-            averaged = case.layout.reduce_all([submissions[uid].part for uid in roster], list(roster.values()))
-            stepped = state.step(averaged, self._spec.outer, case.round)
-            fall, loss = self._fall(state, stepped, measured.precision)
+            roster = {uid: measured.scales[uid] * standing[uid].merge_weight / total for uid in members}
+            averaged = case.layout.reduce_all([measured.submissions[uid].part for uid in roster], list(roster.values()))
+            stepped = case.state.step(averaged, self._spec.outer, case.round)
+            fall, loss = self._fall(case.state, stepped, measured.precision)
             if fall.finite and fall.value >= -NOISE_ERRORS * fall.error:
-                _hold(findings, but=roster)
-                return Judgement(findings, gain, standings, stepped, loss, roster, averaged)
+                return Judgement(held_but(findings, roster), gain, standings, stepped, loss, roster, averaged)
             del stepped  # before the next attempt takes as much memory again
-        _hold(findings, but=())
-        return Judgement(findings, gain, standings, state.halted(), self.validate(state).mean)
+        return Judgement(held_but(findings, ()), gain, standings, case.state.halted(), self.validate(case.state).mean)
 
-    def _screen(
-        self, layout: Layout, entries: Mapping[int, Submission | Refusal], findings: dict[int, Finding]
-    ) -> dict[int, Submission]:
-        sound = {}
-        for uid, entry in sorted(entries.items()):
-            try:
-                if isinstance(entry, Refusal):
-                    raise entry
-                parts = map(entry.part, range(len(layout)))
-                findings[uid].norm, sound[uid] = checked_norm(parts, layout, self._spec.inner, entry.norm), entry
-            except Refusal as refusal:
-                findings[uid].refuse(refusal.verdict, refusal.reason)
-        return sound
+    def _screened(self, layout: Layout, entry: Submission | Refusal) -> Finding:
+        if isinstance(entry, Refusal):
+            return Finding(entry.verdict, entry.reason)
+        try:
+            norm = checked_norm(map(entry.part, range(len(layout))), layout, self._spec.inner, entry.norm)
+        except Refusal as refusal:
+            return Finding(refusal.verdict, refusal.reason)
+        return Finding(norm=norm)

@@ -9,6 +9,8 @@ STALE_ROUNDS = 2
 
 
 class Reach(Enum):
+    """How well a validator's link and state matched the miners' in a round."""
+
     GOOD = auto()
     CUT_OFF = auto()  # the validator neither seals nor counts the round
     FORKED = auto()  # it seals, so that the miners come over to its state, and holds their old one against no one

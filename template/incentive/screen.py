@@ -16,7 +16,8 @@ class Refusal(Exception):
 
     def __init__(self, verdict: Verdict, reason: str) -> None:
         super().__init__(reason)
-        self.verdict, self.reason = verdict, reason
+        self.verdict = verdict
+        self.reason = reason
 
 
 def check_manifest(

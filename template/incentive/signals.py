@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from template.data.dataset import Dataset, RowId, shuffled
+from template.data.shards import Row
 from template.incentive.blur import TRIAL_ROWS, Blur
-from template.training.dataset import Dataset, RowId, shuffled
 from template.training.learner import Learner, Losses
-from template.training.shards import Row
 
 NOISE_ERRORS = 3.0  # a difference of fewer standard errors than this is noise
 TINY = 1e-12
@@ -20,6 +20,8 @@ OUTLIER_SPREADS = 3
 
 @dataclass(frozen=True)
 class Estimate:
+    """A mean, with its standard error."""
+
     value: float
     error: float  # one standard error
 
@@ -42,9 +44,15 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Signals:
+    """What was measured of one update: its gain on fresh rows, and its work on its own."""
+
     gain: Estimate  # nats a token
     work: Estimate | None  # rows × spreads; not measured for an update that gains too little
     precision: str = "fp32"  # in which they were measured
+
+    @property
+    def finite(self) -> bool:
+        return self.gain.finite and (self.work is None or self.work.finite)
 
 
 def least_gain(reference: Estimate) -> float:
@@ -90,8 +98,11 @@ class Probe:
     """
 
     def __init__(self, learner: Learner, dataset: Dataset, weights: Tensor, reference: Tensor, seed: str) -> None:
-        self._learner, self._dataset, self._seed = learner, dataset, seed
-        self._weights, self._reference = weights, reference
+        self._learner = learner
+        self._dataset = dataset
+        self._seed = seed
+        self._weights = weights
+        self._reference = reference
         self._scoring = learner.spec.scoring
         self._fresh_ids = dataset.draw(self._scoring.fresh_rows, "fresh", seed)
         self._fresh = dataset.rows(self._fresh_ids)
@@ -161,7 +172,8 @@ class Probe:
         if not (with_work or gain.value >= least_gain(baseline.gain)):
             return Signals(gain, None, precision), clear
         sample = shuffled(len(claimed), "own", self._seed)[: self._scoring.own_rows]
-        own, seen = self._dataset.rows(claimed[at] for at in sample), set(claimed)
+        own = self._dataset.rows(claimed[at] for at in sample)
+        seen = set(claimed)
         fresh_after = self._on_the_body(delta, whole, precision)
         own_after = self._learner.losses(own, precision)
         self._move(self._reference, embeddings=False)

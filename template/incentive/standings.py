@@ -24,7 +24,8 @@ MERGE_RANGE = (0.5, 1.5)  # a member's weight in the average
 def weighted_median(values: Sequence[float], weights: Sequence[float]) -> float:
     """The plain median when no weight is positive. At an exact tie, the higher value."""
     pairs = sorted(zip(values, weights if any(weights) else [1.0] * len(values), strict=True))
-    half, below = sum(weight for _, weight in pairs) / 2, 0.0
+    half = sum(weight for _, weight in pairs) / 2
+    below = 0.0
     for value, weight in pairs:
         below += weight
         if below > half:
@@ -50,8 +51,10 @@ class Yardstick:
 
     @classmethod
     def of(cls, reference_gain: Estimate, works: Sequence[Estimate], pay: Sequence[float]) -> Self:
-        works, pay = works or [Estimate(0.0, 0.0)], pay or [0.0]
-        value, error = weighted_median([w.value for w in works], pay), weighted_median([w.error for w in works], pay)
+        works = works or [Estimate(0.0, 0.0)]
+        pay = pay or [0.0]
+        value = weighted_median([w.value for w in works], pay)
+        error = weighted_median([w.error for w in works], pay)
         return cls(Estimate(reference_gain.value, max(reference_gain.error, TINY)), Estimate(value, max(error, TINY)))
 
     @property
@@ -68,6 +71,16 @@ class Yardstick:
         clarity = min(1.0, max(0.0, self.gain.value / (CLEAR_ERRORS * self.gain.error)))
         gain = clarity * gain + 1 - clarity
         return Evidence(gain=max(FLOOR, gain), work=max(FLOOR, work.value), error=work.error, weight=self.weight)
+
+
+def evidence_of(
+    signals: Mapping[int, Signals], reference_gain: Estimate, pay: Mapping[int, float]
+) -> dict[int, Evidence]:
+    """Each UID's signals against the round's yardstick. Those that overflowed are left out, as a missed round is."""
+    sound = {uid: measured for uid, measured in signals.items() if measured.finite}
+    works = {uid: measured.work for uid, measured in sound.items() if measured.work and measured.work.error}
+    yardstick = Yardstick.of(reference_gain, list(works.values()), [pay[uid] for uid in works])
+    return {uid: yardstick.relative(measured) for uid, measured in sound.items()}
 
 
 class Standing(Record):
@@ -134,6 +147,8 @@ def _in_turn(uids: Sequence[int], places: int, number: int) -> set[int]:
 
 
 class Standings(Message):
+    """A validator's evidence on every miner of one run."""
+
     MAX_BYTES = 1 << 26
     run: Digest
     round: int = 0

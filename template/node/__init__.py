@@ -1,1 +1,3 @@
-"""What both neurons share: start-up, following seals, building one, shutdown."""
+"""What every node does: starting and stopping, following seals, catching up, and retention."""
+
+__all__: list[str] = []  # private

@@ -9,7 +9,9 @@ from template.spec import Spec
 from template.storage.blobs import Blobs, Loan
 
 REPLAY_ROUNDS = 15  # a state is as many bytes as this many 4-bit averages
-HELD, PROPOSED = "held", "proposed"  # the states that a node serves from memory
+# The states that a node serves from memory.
+HELD = "held"
+PROPOSED = "proposed"
 
 
 def store_state(blobs: Blobs, state: State, shelf: str) -> list[str]:

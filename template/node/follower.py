@@ -1,40 +1,41 @@
-"""Following the seals that count, and holding the state that they lead to."""
+"""Following the seals that count, and holding the head that they lead to."""
 
 import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
 from template import consensus
-from template.averaging.state import State, Step
-from template.consensus import Calendar, Claim, Round
+from template.averaging.state import State
+from template.consensus import Claim, Round
 from template.errors import Setback
-from template.node.interval import before_the_seal
-from template.node.keeper import Keeper
+from template.node.catching_up import CatchUp
+from template.node.choice import Progress, Rival, Stay, seal_to_follow
+from template.node.head import Head
 from template.node.node import Node, surviving
-from template.node.run import Run, validator_peers
-from template.node.seals import fetch_seal, holders, open_run
-from template.node.states import CatchUp, as_sealed, check_shape
+from template.node.retention import Retention
+from template.node.run import Run
+from template.node.seals import fetch_charter, fetch_seal, holders, open_run
+from template.node.stepping import Stepping
 from template.protocol import Peer, Seal
-from template.report.journal import write_event
-from template.swarm.allreduce import AllReduce
 
-ORPHAN_ROUNDS = 3  # after which a seal that no one can supply is given up
 log = logging.getLogger(__name__)
 
 
 class Follower:
+    """The owner of a node's `head`. It hands out the rounds, and moves the head to each seal that counts."""
+
     def __init__(self, node: Node, validating: bool, run: Run, sealer: Peer, seal: Seal, state: State) -> None:
-        self.node, self.run, self.sealer, self.seal, self.state = node, run, sealer, seal, state
-        self._validating, self._keeper = validating, Keeper(node, validating)
-        self._checked = -1  # the last round whose winning seal, or lack of one, was followed as far as it could be
-        self._missed: int | None = None  # the round of a winning seal that this node has not reached
-        self._all_reduce: AllReduce | None = None
-        self.proposed: State | None = None  # the state that this node has sealed in this round
-        self.free_learner: Callable[[], Awaitable[object]] | None = None  # awaited before another is built
+        self.node = node
+        self.head = Head(run, seal, state, sealer)
+        self._validating = validating
+        self._retention = Retention(node, validating)
+        self._progress = Progress()
+        self._stepping: Stepping | None = None  # of the round that is being played
+        self._learner_users: list[Callable[[], Awaitable[object]]] = []
 
     @classmethod
     async def join(cls, node: Node, found: Callable[[], Awaitable[None]] | None = None) -> Self:
@@ -62,132 +63,131 @@ class Follower:
         node.phases.take()
         log.info("Joined run %s after round %d, at state %s", run.spec.name, seal.round, state.hash)
         follower = cls(node, validating, run, claim.peer, seal, state)
-        await follower._keeper.joined(run, seal, state)
+        await follower._retention.joined(follower.head)
         return follower
 
-    @property
-    def calendar(self) -> Calendar:
-        return Calendar(self.run.spec.timing, self.seal.start_block)
+    def before_a_new_learner(self, stop: Callable[[], Awaitable[object]]) -> None:
+        """Whoever uses the learner in the background says here how to stop."""
+        self._learner_users.append(stop)
 
     def check_current(self, round_: Round) -> None:
         """Raises Setback for a node so far behind that its seal would undo rounds that others hold."""
-        if self._missed and self._missed > self.seal.round + 1 and round_.number <= self._missed + ORPHAN_ROUNDS:
-            raise Setback(f"this node is at round {self.seal.round}, and has yet to catch up to {self._missed}")
+        held = self.head.seal.round
+        if self._progress.is_behind(held, round_.number):
+            raise Setback(f"this node is at round {held}, and has yet to catch up to {self._progress.missed}")
 
     async def rounds(self) -> AsyncIterator[Round]:
-        """Each round once it has begun, with the state brought up to date. Rounds that are over are skipped."""
-        played, last = 0, self.node.settings.last_round
+        """Each round once it has begun, with the head brought up to date. Rounds that are over are skipped."""
+        chain = self.node.chain
+        last = self.node.settings.last_round
+        played = 0
         while True:
             try:
-                now = self.calendar.round_at(await self.node.chain.block()).number
-                number = max(self.seal.round + 1, played + 1, now)
+                now = self.head.calendar.round_at(await chain.block()).number
+                number = max(self.head.seal.round + 1, played + 1, now)
                 if last is not None and number > last:
                     return
-                await self.node.chain.wait_for(self.calendar.round(number).start)
+                await chain.wait_for(self.head.calendar.round(number).start)
             except Setback as error:
                 log.warning("Waiting for the chain: %s", error)
-                await asyncio.sleep(self.node.chain.block_time)
+                await asyncio.sleep(chain.block_time)
                 continue
-            if self._checked < number - 1:
+            if self._progress.should_follow(number - 1):
                 with surviving("catch up"):
-                    await self.follow(self.calendar.round(number - 1), live=False)
-            self._all_reduce = self.proposed = None
-            self.node.swarm.conduct.round = played = number
-            yield self.calendar.round(number)
+                    await self.follow(self.head.calendar.round(number - 1), live=False)
+            played = number
+            self.node.swarm.conduct.begin_round(number)
+            yield self.head.calendar.round(number)
 
-    async def follow(self, round_: Round, *, live: bool = True) -> None:
-        """Wait for the round's seal, all-reduce, and step. With no seal, nothing changes. Raises Setback."""
-        async with before_the_seal(self.node, self.run, self.seal, round_) if live else nullcontext():
-            metagraph, share = await self.node.look(round_.seal), self.run.spec.scoring.min_stake_share
-        claim = consensus.winner(metagraph, self.calendar, share)
-        leader = consensus.leader(metagraph, self.calendar, share)
-        if leader is not None and leader != claim:
-            with surviving(f"read the seal of {leader.peer}"):
-                # The calendar is not this node's any more: two validators began the run at once, or its timing changed.
-                if (seal := await fetch_seal(self.node, leader)).start_block != self.seal.start_block and (
-                    seal.round >= self.seal.round
-                ):
-                    claim = leader
-        self._checked = round_.number
-        if claim is None or claim.commitment.round < self.seal.round:
+    async def follow(self, round_: Round, *, live: bool = True, proposal: State | None = None) -> None:
+        """Wait for the round's seal, all-reduce, and step. With no seal, nothing changes. Raises Setback.
+
+        `proposal` is the state that this node has sealed in the round. If that seal wins, it need not step again.
+        """
+        choice = await self._choose(round_)
+        if choice is Stay.NO_SEAL:
             log.warning("Round %d has no seal, so the state stays as it is", round_.number)
-        elif claim.commitment.digest != self.seal.digest:
-            self._missed = claim.commitment.round
-            seal = await fetch_seal(self.node, claim)
-            self._checked -= live  # if what follows fails, it is worth another try before the next round
-            await self._adopt(claim, seal, round_ if live and seal.round == round_.number else None)
-            self._checked = round_.number
-        self._missed = None
+        if isinstance(choice, Claim):
+            # Each line of progress is how things stand if the next call fails.
+            self._progress = Progress(round_.number, missed=choice.commitment.round)
+            seal = await fetch_seal(self.node, choice)
+            self._progress = replace(self._progress, try_again=live)
+            in_time = live and seal.round == round_.number
+            stepped = await self._step(choice, seal, round_, proposal) if in_time else None
+            await self._adopt(choice, seal, stepped)
+        self._progress = Progress(round_.number)
 
-    async def _adopt(self, claim: Claim, seal: Seal, live: Round | None) -> None:
-        node, before, run, state = self.node, self.seal, self.run, None
-        if live and (seal.run, seal.state_before) == (run.digest, self.state.hash):
-            state = await self._step(claim, seal, live)
+    async def _choose(self, round_: Round) -> Claim | Stay:
+        metagraph = await self.node.look(round_.seal)
+        share = self.head.run.spec.scoring.min_stake_share
+        winner = consensus.winner(metagraph, self.head.calendar, share)
+        leader = consensus.leader(metagraph, self.head.calendar, share)
+        rival = None
+        if leader is not None and leader != winner:
+            with surviving(f"read the seal of {leader.peer}"):
+                rival = Rival(leader, await fetch_seal(self.node, leader))
+        return seal_to_follow(self.head.seal, winner, rival)
+
+    async def _step(self, claim: Claim, seal: Seal, round_: Round, proposal: State | None) -> State | None:
+        """None if the seal does not build on this node's state."""
+        head = self.head
+        if (seal.run, seal.state_before) != (head.run.digest, head.state.hash):
+            return None
+        self._stepping = Stepping(self.node, head, claim.peer, seal, round_)
+        return await self._stepping.state_after(head, proposal, validating=self._validating)
+
+    async def _adopt(self, claim: Claim, seal: Seal, state: State | None) -> None:
+        """The one place where the head is replaced. With no `state`, it catches up to the seal's."""
+        before = self.head.seal
+        run = self.head.run
         if seal.charter != before.charter:
-            if self.free_learner is not None:
-                await self.free_learner()
-            await asyncio.to_thread(run.learner.rest)  # the next needs the device's memory to tune itself
-            run = await open_run(node, claim, seal)
-            state = state and replace(state, layout=run.layout)
-            change = "ended" if run.charter.ends else "amended" if run.charter.amends else "started"
-            log.info("The owner has %s run %s, after round %d", change, run.spec.name, seal.round)
+            run, state = await self._under_new_charter(claim, seal, state)
+        elif state is None:
+            state = await self._catch_up(run, claim, seal, self.head.state)
+        self.head = Head(run, seal, state, claim.peer)
+        await self._retention.adopted(self.head, before)
+
+    async def _under_new_charter(self, claim: Claim, seal: Seal, state: State | None) -> tuple[Run, State]:
+        """The learner is replaced last, so that a setback leaves the old run whole."""
+        charter = await fetch_charter(self.node, claim, seal)
+        for stop in self._learner_users:
+            await stop()
         if state is None:
-            log.info("Catching up to round %d, sealed by %s", seal.round, claim.peer)
-            with node.phases.timing("catch-up"):
-                held = self.state if run is self.run else None
-                state = await CatchUp(node, run, holders(node, claim, seal), held).to(seal)
-        self.run, self.sealer, self.seal, self.state = run, claim.peer, seal, state
-        await self._keeper.adopted(run, seal, before, state)
+            state = await self._catch_up(await Run.preview(self.node, charter), claim, seal, None)
+        run = await Run.open(self.node, charter)
+        change = "ended" if charter.ends else "amended" if charter.amends else "started"
+        log.info("The owner has %s run %s, after round %d", change, run.spec.name, seal.round)
+        return run, replace(state, layout=run.layout)
 
-    def _step_to(self, seal: Seal) -> Step | State:
-        """The step that is to be taken, or its end if that is known."""
-        proposed, self.proposed = self.proposed, None
-        if not seal.roster:
-            return self.state.halted()
-        if proposed is not None and proposed.hash == seal.state_after:
-            return proposed
-        return Step(self.state, self.run.spec.outer, seal.round)
-
-    async def _step(self, claim: Claim, seal: Seal, round_: Round) -> State:
-        node, layout = self.node, self.run.layout
-        check_shape(seal, len(layout))
-        seconds = (round_.end - round_.seal) * node.chain.block_time
-        self._all_reduce = AllReduce(node.swarm, layout, seal, [claim.peer, *validator_peers(node)], seconds)
-        checking = self._validating and seal.signer != node.wallet.hotkey
-        step = self._step_to(seal)
-        take = step.take if isinstance(step, Step) else None
-        with node.phases.timing("all-reduce"):
-            await self._all_reduce.run(check_all=checking, publish=node.publish, take=take)
-        if self._all_reduce.wrong:
-            write_event(node.folder, "wrong-average", round=seal.round, uid=claim.peer.uid, seal=seal.digest)
-        with node.phases.timing("step"):
-            state = step.state() if isinstance(step, Step) else step
-            await asyncio.to_thread(as_sealed, self.state, state, seal)
-        if self._validating:
-            await self._all_reduce.test_reducers()
-        return state
+    async def _catch_up(self, run: Run, claim: Claim, seal: Seal, held: State | None) -> State:
+        log.info("Catching up to round %d, sealed by %s", seal.round, claim.peer)
+        with self.node.phases.timing("catch-up"):
+            return await CatchUp(self.node, run, holders(self.node, claim, seal), held).to(seal)
 
     async def finish(self, round_: Round, **fields: Any) -> None:
         """Serve the others until the round is over, then report it."""
+        node = self.node
+        head = self.head
         with surviving("wait for the round's end"):
-            await self.node.chain.wait_for(round_.end)
-        swarm, server, done, parts = self.node.swarm, self.node.server, self._all_reduce, set(self.seal.parts)
-        self.node.telemetry.report_round(
+            await node.chain.wait_for(round_.end)
+        all_reduce = self._stepping.all_reduce if self._stepping else None
+        self._stepping = None
+        parts = set(head.seal.parts)
+        node.telemetry.report_round(
             round=round_.number,
             time=time.time(),
-            seal=self.seal.digest,
-            state_hash=self.state.hash,
-            sealed=self.seal.round == round_.number,
-            phases=self.node.phases.take(),
-            **self.run.learner.meter.take(),
-            **swarm.take_traffic(),
-            repairs=done.repairs if done else 0,
-            reduced=done.reduced if done else [],
-            averaged_parts_sent=sum(count for (_, digest), count in server.served.items() if digest in parts),
+            seal=head.seal.digest,
+            state_hash=head.state.hash,
+            sealed=head.seal.round == round_.number,
+            phases=node.phases.take(),
+            **head.run.learner.meter.take(),
+            **node.swarm.take_traffic(),
+            repairs=all_reduce.repairs if all_reduce else 0,
+            reduced=all_reduce.reduced if all_reduce else [],
+            averaged_parts_sent=sum(count for (_, blob), count in node.server.take_served().items() if blob in parts),
             **fields,
         )
-        server.served.clear()
-        await self._keeper.finished(self.run, self.seal, self.state, fields.get("loss"))
+        await self._retention.finished(head, fields.get("loss"))
 
     @contextmanager
     def saving_on_exit(self) -> Iterator[None]:
@@ -195,4 +195,4 @@ class Follower:
         try:
             yield
         finally:
-            self._keeper.save(self.run, self.seal, self.state)
+            self._retention.save(self.head)

@@ -5,10 +5,12 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from template.chain.client import Chain
 from template.chain.keys import Wallet, open_wallet
+from template.data.dataset import SHARD_FOLDER, Dataset
 from template.errors import BadMessage, Setback, WaggleError
 from template.files import sole_holder, sole_use
 from template.metagraph import Metagraph, Neuron
@@ -27,9 +29,9 @@ from template.swarm.identity import Identity
 from template.swarm.link import Link
 from template.swarm.peers import PeerMap
 from template.swarm.server import Server
-from template.training.dataset import SHARD_FOLDER, Dataset
-from template.training.learner import device_name, pick_device
-from template.training.ranks import leading
+from template.training.devices import device_name, pick_device
+from template.training.leader import leading
+from template.training.ownership import LearnerOwner
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,8 @@ def surviving(what: str) -> Iterator[None]:
 
 @dataclass
 class Node:
+    """All that a running neuron has, whatever its role and whichever run is in force."""
+
     settings: Settings
     folder: Path
     wallet: Wallet
@@ -57,6 +61,10 @@ class Node:
     mirror: Mirror | None = None
     phases: Phases = field(default_factory=Phases)
     stopping: threading.Event = field(default_factory=threading.Event)
+
+    @cached_property
+    def learners(self) -> LearnerOwner:
+        return LearnerOwner(self.settings, self.stopping)
 
     @property
     def blobs(self) -> Blobs:
@@ -105,14 +113,17 @@ def _open_blobs(folder: Path, settings: Settings) -> Blobs:
 @asynccontextmanager
 async def start_node(settings: Settings) -> AsyncIterator[Node]:
     """Settings are checked before anything is logged, so that a refusal stands alone. Raises WaggleError."""
-    endpoint, wallet, device = settings.endpoint, open_wallet(settings), pick_device(settings.device)
+    endpoint = settings.endpoint
+    wallet = open_wallet(settings)
+    device = pick_device(settings.device)
     overrides = parse_peers(settings.initial_peers) if settings.initial_peers else {}
     folder = settings.folder(wallet.hotkey)
     async with AsyncExitStack() as stack:
         stack.enter_context(sole_holder(f"waggle/{settings.netuid}/{wallet.hotkey}", f"the hotkey {wallet.hotkey}"))
         stack.enter_context(sole_use(folder))
         start_logging(folder, debug=settings.debug, trace=settings.trace)
-        identity, blobs = Identity(folder / "peer.key"), _open_blobs(folder, settings)
+        identity = Identity(folder / "peer.key")
+        blobs = _open_blobs(folder, settings)
         chain = await stack.enter_async_context(Chain.connect(endpoint, settings.netuid))
         if (me := (metagraph := await chain.metagraph()).find(wallet.hotkey)) is None:
             raise WaggleError(f"The hotkey {wallet.hotkey} has no UID. Run `waggle register` with the same wallet.")
@@ -124,14 +135,14 @@ async def start_node(settings: Settings) -> AsyncIterator[Node]:
             bucket = await stack.enter_async_context(Bucket.open(settings, f"waggle/{settings.netuid}/{wallet.hotkey}"))
             mirror = await stack.enter_async_context(Mirror.running(bucket, blobs))
         web = await stack.enter_async_context(Web.open(settings.private_buckets))
-        link = await stack.enter_async_context(Link.listen(identity, settings.ip, settings.port))
-        link.overrides = overrides
-        link.private_network = chain.is_local or (
-            settings.external_ip is not None and not settings.external_ip.is_global
+        is_private = chain.is_local or (settings.external_ip is not None and not settings.external_ip.is_global)
+        link = await stack.enter_async_context(
+            Link.listen(identity, settings.ip, settings.port, overrides=overrides, private_network=is_private)
         )
         binding = identity.bind(wallet, settings.netuid, mirror.url if mirror else None)
         peers = PeerMap(settings.netuid, metagraph)
-        server, swarm = Server(binding, peers, blobs), Swarm(link, binding, peers, blobs, web)
+        server = Server(binding, peers, blobs)
+        swarm = Swarm(link, binding, peers, blobs, web)
         await link.serve(server.answer, server.gate)
         log.info("UID %d, peer %s, on %s, in %s", me.uid, swarm.peer_id, device_name(device), folder)
         node = Node(settings, folder, wallet, identity, chain, swarm, server, metagraph, telemetry, mirror)

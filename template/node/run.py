@@ -7,6 +7,7 @@ from typing import Self
 
 from template import consensus
 from template.averaging.parts import Layout
+from template.data.dataset import Dataset
 from template.node.node import Node
 from template.node.placing import settle_in
 from template.protocol import Blob, Charter, DataIndex, Peer
@@ -14,10 +15,8 @@ from template.spec import Spec
 from template.storage.blobs import DATA, PUBLIC
 from template.storage.inputs import keep_inputs
 from template.swarm.client import Source
-from template.training.dataset import Dataset
 from template.training.inputs import located
 from template.training.learner import Halted, Learner
-from template.training.ranks import make_learner
 
 FETCH_BLOCKS = 10  # for a charter, a shard or a part of a state
 
@@ -26,9 +25,37 @@ def validator_peers(node: Node) -> list[Peer]:
     return [claim.peer for claim in consensus.claims(node.metagraph)]
 
 
+async def _open_dataset(node: Node, charter: Charter) -> Dataset:
+    """With its held-out rows and tokenizer on disk. Raises Setback."""
+    loop = asyncio.get_running_loop()
+    seconds = FETCH_BLOCKS * node.chain.block_time
+
+    async def fetch(digest: str, size: int, shelf: str) -> None:
+        sources: list[Source] = [*filter(None, [charter.data_url]), *validator_peers(node)]
+        await node.swarm.fetch(digest, size, sources, seconds, shelf)
+
+    def read(shard: Blob) -> bytes:
+        if (data := node.blobs.find(shard.digest)) is not None:
+            return data
+        fetching = asyncio.run_coroutine_threadsafe(fetch(shard.digest, shard.size, DATA), loop)
+        while not wait([fetching], timeout=0.2).done:
+            if node.stopping.is_set():
+                raise Halted
+        fetching.result()
+        return node.blobs.get(shard.digest)
+
+    await fetch(charter.data, DataIndex.MAX_BYTES, PUBLIC)
+    dataset = Dataset(DataIndex.decode(node.blobs.get(charter.data)), read)
+    dataset.check_fits(charter.spec)
+    await asyncio.to_thread(keep_inputs, node.blobs, dataset)
+    return dataset
+
+
 @dataclass(frozen=True)
 class Run:
-    charter: Charter  # the one in force
+    """A charter, with the data and the model that it names."""
+
+    charter: Charter
     spec: Spec  # with its model where this machine has it
     dataset: Dataset  # fetches shards as they are read, so it is for worker threads only
     learner: Learner
@@ -39,32 +66,18 @@ class Run:
         return self.charter.run
 
     @classmethod
-    async def open(cls, node: Node, charter: Charter, *, tuned: bool = True) -> Self:
-        """A run that is opened only to be sealed in need not be `tuned`, which takes time and the device's memory."""
-        spec, loop, seconds = charter.spec, asyncio.get_running_loop(), FETCH_BLOCKS * node.chain.block_time
-
-        async def fetch(digest: str, size: int, shelf: str) -> None:
-            sources: list[Source] = [*filter(None, [charter.data_url]), *validator_peers(node)]
-            await node.swarm.fetch(digest, size, sources, seconds, shelf)
-
-        def read(shard: Blob) -> bytes:
-            if (data := node.blobs.find(shard.digest)) is not None:
-                return data
-            fetching = asyncio.run_coroutine_threadsafe(fetch(shard.digest, shard.size, DATA), loop)
-            while not wait([fetching], timeout=0.2).done:
-                if node.stopping.is_set():
-                    raise Halted
-            fetching.result()
-            return node.blobs.get(shard.digest)
-
-        await fetch(charter.data, DataIndex.MAX_BYTES, PUBLIC)
-        dataset = Dataset(DataIndex.decode(node.blobs.get(charter.data)), read)
-        dataset.check_fits(spec)
-        spec = located(spec, node.settings.model)
-        await asyncio.to_thread(keep_inputs, node.blobs, dataset)
-        learner = await asyncio.to_thread(make_learner, spec, dataset.index, node.settings)
-        learner.halt = node.stopping
-        layout = Layout(spec.codec, learner.size)
-        if tuned:
-            layout = await asyncio.to_thread(settle_in, learner, dataset.index, node.settings)
+    async def open(cls, node: Node, charter: Charter) -> Self:
+        """The run to train and score in. Its learner takes the place of the node's last, and is tuned."""
+        dataset = await _open_dataset(node, charter)
+        spec = located(charter.spec, node.settings.model)
+        learner = await asyncio.to_thread(node.learners.replace, spec, dataset.index)
+        layout = await asyncio.to_thread(settle_in, learner, dataset.index, node.settings)
         return cls(charter, spec, dataset, learner, layout)
+
+    @classmethod
+    async def preview(cls, node: Node, charter: Charter) -> Self:
+        """The run on the CPU alone, to seal it in or to fetch its state. The run in force goes on."""
+        dataset = await _open_dataset(node, charter)
+        spec = located(charter.spec, node.settings.model)
+        learner = await asyncio.to_thread(node.learners.preview, spec, dataset.index)
+        return cls(charter, spec, dataset, learner, Layout(spec.codec, learner.size))

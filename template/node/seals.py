@@ -26,7 +26,8 @@ def holders(node: Node, claim: Claim, seal: Seal | None = None) -> list[Peer]:
 
 
 async def fetch_seal(node: Node, claim: Claim) -> Seal:
-    digest, seconds = claim.commitment.digest, SEAL_BLOCKS * node.chain.block_time
+    digest = claim.commitment.digest
+    seconds = SEAL_BLOCKS * node.chain.block_time
     await node.swarm.fetch(digest, Seal.MAX_BYTES, holders(node, claim), seconds, PUBLIC)
     seal = Seal.decode(node.blobs.get(digest)).verified(verify, claim.neuron.hotkey)
     if seal.round != claim.commitment.round:
@@ -34,7 +35,8 @@ async def fetch_seal(node: Node, claim: Claim) -> Seal:
     return seal
 
 
-async def open_run(node: Node, claim: Claim, seal: Seal) -> Run:
+async def fetch_charter(node: Node, claim: Claim, seal: Seal) -> Charter:
+    """The one that the seal names. Raises Setback, BadMessage or TooOld."""
     seconds = FETCH_BLOCKS * node.chain.block_time
     await node.swarm.fetch(seal.charter, Charter.MAX_BYTES, holders(node, claim), seconds, PUBLIC)
     charter = checked_charter(node.blobs.get(seal.charter), node.metagraph.owner, node.chain.netuid)
@@ -42,4 +44,8 @@ async def open_run(node: Node, claim: Claim, seal: Seal) -> Run:
         raise BadMessage(f"{claim.peer} sealed one run under the charter of another")
     if claim not in consensus.claims(node.metagraph, charter.spec.scoring.min_stake_share):
         raise BadMessage(f"{claim.peer} has too little stake to seal")
-    return await Run.open(node, charter)
+    return charter
+
+
+async def open_run(node: Node, claim: Claim, seal: Seal) -> Run:
+    return await Run.open(node, await fetch_charter(node, claim, seal))

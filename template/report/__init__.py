@@ -1,1 +1,3 @@
 """Logs, events and score logs."""
+
+__all__: list[str] = []  # private

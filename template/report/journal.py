@@ -68,7 +68,8 @@ class ScoreLog:
     def read_on(self) -> Iterator[Receipt]:
         """Those that have not been read yet."""
         for line in _whole_lines(self._path, self._offset):
-            self._offset, self._number = self._offset + len(line), self._number + 1
+            self._offset = self._offset + len(line)
+            self._number = self._number + 1
             try:
                 if line.strip():
                     yield Receipt.decode(line)

@@ -41,6 +41,7 @@ def start_logging(folder: Path, *, debug: bool = False, trace: bool = False) -> 
     for name in ("template", "neurons"):
         logging.getLogger(name).setLevel(logging.DEBUG if debug or trace else logging.INFO)
     hivemind = logging.getLogger("hivemind")
-    hivemind.handlers, hivemind.propagate = [], True
+    hivemind.handlers = []
+    hivemind.propagate = True
     hivemind.setLevel(logging.DEBUG if trace else logging.ERROR)
     logging.getLogger("hivemind.p2p.p2p_daemon").addFilter(lambda record: DAEMON_STOPPING not in str(record.msg))

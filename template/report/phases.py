@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 
 class Phases:
+    """The seconds that a neuron spends in each phase of a round."""
+
     def __init__(self) -> None:
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._since = time.monotonic()
@@ -21,7 +23,8 @@ class Phases:
 
     def take(self) -> dict[str, float]:
         """The seconds in each phase since the last call. What is left over was spent waiting for blocks."""
-        spent, now = dict(self._seconds), time.monotonic()
+        spent = dict(self._seconds)
+        now = time.monotonic()
         spent["wait"] = max(0.0, now - self._since - sum(spent.values()))
         self._seconds.clear()
         self._since = now

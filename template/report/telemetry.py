@@ -1,7 +1,7 @@
 """Where a finished round is reported: the event log, the readable log, Prometheus and the trackers."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -43,9 +43,12 @@ def round_line(event: Mapping[str, Any]) -> str:
 
 
 class Telemetry:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._registry = folder, CollectorRegistry()
-        self._trackers: list[Tracker] = []
+    """Reports each finished round, to all who listen."""
+
+    def __init__(self, folder: Path, trackers: Sequence[Tracker] = ()) -> None:
+        self._folder = folder
+        self._registry = CollectorRegistry()
+        self._trackers = trackers
         shared: dict[str, Any] = {"namespace": "waggle", "registry": self._registry}
         # A figure that a node never has must not show as 0, and a metric with a label appears only once it is set.
         self._gauges = {name: Gauge(name, text, ["role"], **shared) for name, text in GAUGES.items()}
@@ -57,9 +60,8 @@ class Telemetry:
     @classmethod
     @contextmanager
     def running(cls, folder: Path, settings: Monitoring) -> Iterator[Self]:
-        telemetry = cls(folder)
         with ExitStack() as stack:
-            telemetry._trackers = stack.enter_context(start_trackers(folder, settings))
+            telemetry = cls(folder, stack.enter_context(start_trackers(folder, settings)))
             if not settings.metrics_off:
                 telemetry._serve(settings, stack)
             yield telemetry

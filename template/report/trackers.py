@@ -47,6 +47,8 @@ def _tensorboard(folder: Path, settings: Monitoring) -> Iterator[Write]:
 
 
 class Tracker:
+    """A service that is sent each round's figures."""
+
     def __init__(self, name: str, session: AbstractContextManager[Write]) -> None:
         self._rounds: queue.Queue[tuple[int, Mapping[str, float]] | None] = queue.Queue(WAITING)
         self._thread = threading.Thread(target=self._work, args=(name, session), daemon=True)

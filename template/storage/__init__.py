@@ -1,1 +1,3 @@
 """Blobs and checkpoints on disk."""
+
+__all__: list[str] = []  # private

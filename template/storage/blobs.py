@@ -44,7 +44,8 @@ class Blobs:
     """A blob lasts as long as any shelf that it is on. Safe to use from several threads."""
 
     def __init__(self, folder: Path, cache_bytes: int = 1 << 30) -> None:
-        self.folder, self._cache_bytes = folder, cache_bytes
+        self.folder = folder
+        self._cache_bytes = cache_bytes
         self._lock = threading.RLock()
         self._shelves: dict[str, frozenset[Path]] = {}  # by digest
         self._sound: dict[Path, tuple[int, int]] = {}  # each file's stamp when it was last hashed
@@ -136,7 +137,8 @@ class Blobs:
         """The blob, or None if it is not here or was damaged on disk."""
         while (path := self.path(digest)) is not None:
             with suppress(FileNotFoundError):
-                data, stamp = path.read_bytes(), _stamp(path)
+                data = path.read_bytes()
+                stamp = _stamp(path)
                 if self._sound.get(path) == stamp or digest_of(data) == digest:
                     self._sound[path] = stamp
                     with self._lock, suppress(KeyError):

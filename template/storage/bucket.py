@@ -48,7 +48,9 @@ class Bucket:
     """Every method raises Setback. No name can reach an object outside the prefix."""
 
     def __init__(self, client: Any, settings: Storage, prefix: str) -> None:
-        self._client, self._name, self._prefix = client, settings.bucket_name, f"{prefix}/"
+        self._client = client
+        self._name = settings.bucket_name
+        self._prefix = f"{prefix}/"
         self.url = f"{settings.bucket_url}/{prefix}"
 
     @classmethod
@@ -83,7 +85,8 @@ class Bucket:
 
     async def _upload_pieces(self, name: str, file: BinaryIO) -> None:
         begun = await self._client.create_multipart_upload(**self._object(name))
-        upload, pieces = self._object(name) | {"UploadId": begun["UploadId"]}, list[dict[str, Any]]()
+        upload = self._object(name) | {"UploadId": begun["UploadId"]}
+        pieces = list[dict[str, Any]]()
         try:
             while data := await asyncio.to_thread(file.read, PIECE_BYTES):
                 sent = await self._client.upload_part(Body=data, PartNumber=len(pieces) + 1, **upload)

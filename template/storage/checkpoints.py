@@ -38,9 +38,13 @@ class About(Message):
 
 
 class Checkpoints:
+    """A folder's checkpoints: the latest few, and the best."""
+
     def __init__(self, folder: Path, keep: Keep = "all") -> None:
-        self.folder, self._keep = folder / "checkpoints", keep
-        self.latest, self.best = self.folder / "latest.safetensors", self.folder / "best.safetensors"
+        self.folder = folder / "checkpoints"
+        self._keep = keep
+        self.latest = self.folder / "latest.safetensors"
+        self.best = self.folder / "best.safetensors"
 
     def saved(self) -> list[Path]:
         return sorted(self.folder.glob("round-*.safetensors"))
@@ -54,7 +58,8 @@ class Checkpoints:
 
     def save(self, about: About, groups: Mapping[str, Mapping[str, Tensor]]) -> None:
         """`groups` holds "weights" by parameter name, and whatever else a restart needs."""
-        path, best = self.folder / about.name, self.improves(about)
+        path = self.folder / about.name
+        best = self.improves(about)
         tensors = {f"{group}/{name}": value for group, named in groups.items() for name, value in named.items()}
         for leftover in self.folder.glob(".*"):
             leftover.unlink()

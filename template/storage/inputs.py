@@ -4,13 +4,13 @@ from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 
+from template.data.dataset import SHARD_FOLDER, Dataset
 from template.protocol import DataIndex
 from template.settings import Storage
 from template.spec import Spec
 from template.storage.blobs import KEPT, PUBLIC, Blobs
 from template.storage.bucket import UPLOADS, Bucket
 from template.tasks import each
-from template.training.dataset import SHARD_FOLDER, Dataset
 
 
 def keep_inputs(blobs: Blobs, dataset: Dataset) -> None:
@@ -29,7 +29,8 @@ async def publish_data(folder: Path, storage: Storage, progress: Callable[[int, 
     """Upload what is not there yet, the index last, and return the public base URL."""
     index = Dataset.open(folder).index
     async with Bucket.open(storage, f"waggle/data/{index.digest}") as bucket:
-        missing, done = sorted({blob.digest for blob in index.blobs}.difference(await bucket.names())), count(1)
+        missing = sorted({blob.digest for blob in index.blobs}.difference(await bucket.names()))
+        done = count(1)
 
         async def upload(digest: str) -> None:
             await bucket.upload(digest, folder / SHARD_FOLDER / digest)

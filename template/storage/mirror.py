@@ -20,8 +20,12 @@ log = logging.getLogger(__name__)
 
 
 class Mirror:
+    """Copies what a node serves to its bucket, in the background."""
+
     def __init__(self, bucket: Bucket, blobs: Blobs) -> None:
-        self._bucket, self._blobs, self.url = bucket, blobs, bucket.url
+        self._bucket = bucket
+        self._blobs = blobs
+        self.url = bucket.url
         self._jobs: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue(MAX_WAITING)
         self._trouble: str | None = None
 

@@ -34,9 +34,17 @@ def may_dial(host: str, allowed: Network | None) -> bool:
 
 
 class Web:
+    """Downloads blobs from other nodes' buckets."""
+
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
         self.bytes_received = 0
+
+    def take_traffic(self) -> dict[str, int]:
+        """The bytes downloaded since the last call."""
+        traffic = {"bucket_bytes_received": self.bytes_received}
+        self.bytes_received = 0
+        return traffic
 
     @classmethod
     @asynccontextmanager

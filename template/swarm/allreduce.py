@@ -35,8 +35,12 @@ class AllReduce:
     """
 
     def __init__(self, swarm: Swarm, layout: Layout, seal: Seal, validators: Sequence[Peer], seconds: float) -> None:
-        self._swarm, self._layout, self._seal, self._validators = swarm, layout.at(seal.round), seal, validators
-        self._seconds, self._began = seconds, time.monotonic()
+        self._swarm = swarm
+        self._layout = layout.at(seal.round)
+        self._seal = seal
+        self._validators = validators
+        self._seconds = seconds
+        self._began = time.monotonic()
         self._others = [peer for peer in peers_of(seal.reducers) if peer.peer_id != swarm.peer_id]
         self._given_up: set[Peer] = set()  # members that it is no use waiting for again
         self.reduced: list[int] = []
@@ -55,7 +59,8 @@ class AllReduce:
         With `check_all`, as for a validator that did not seal, every part is averaged here and none is taken on trust.
         `take` is given each part once, in a thread, while later ones are on their way.
         """
-        seal, mine = self._seal, set(parts_of(self._seal.reducers, self._swarm.peer_id))
+        seal = self._seal
+        mine = set(parts_of(self._seal.reducers, self._swarm.peer_id))
         own = sorted(range(len(seal.parts)) if check_all else mine, key=lambda index: (index not in mine, index))
         taking = asyncio.Semaphore(workers())  # which leaves threads for those that serve and store parts
 
@@ -92,8 +97,10 @@ class AllReduce:
 
     async def _fetch(self, digest: str, size: int, sources: Sequence[Peer], shelf: str, due: float) -> Source | None:
         """The first source has until the share `due` of the phase is over, before others are asked as well."""
-        spent, seconds = time.monotonic() - self._began, self._seconds
-        patience, left = max(seconds * due - spent, seconds / 8), max(seconds - spent, seconds / 2)
+        spent = time.monotonic() - self._began
+        seconds = self._seconds
+        patience = max(seconds * due - spent, seconds / 8)
+        left = max(seconds - spent, seconds / 2)
         source = await self._swarm.fetch(digest, size, sources, left, shelf, patience=patience, wait=True)
         self.repairs += source not in (None, sources[0])
         return source
@@ -136,7 +143,8 @@ class AllReduce:
         return manifest
 
     def _average(self, index: int, manifests: Sequence[Manifest]) -> None:
-        blobs, scales = self._swarm.blobs, [member.scale for member in self._seal.roster]
+        blobs = self._swarm.blobs
+        scales = [member.scale for member in self._seal.roster]
         data = self._layout.reduce(index, (blobs.get(manifest.parts[index]) for manifest in manifests), scales)
         if digest_of(data) != self._seal.parts[index]:
             raise WrongAverage(f"its roster's updates do not average to its part {index}")
@@ -144,5 +152,6 @@ class AllReduce:
 
     async def _gather(self, index: int) -> None:
         owner = [reducer.peer for reducer in self._seal.reducers if reducer.start <= index < reducer.stop]
-        sources, shelf = [*owner, *self._validators, *self._others], step_shelf(self._seal.round)
+        sources = [*owner, *self._validators, *self._others]
+        shelf = step_shelf(self._seal.round)
         await self._fetch(self._seal.parts[index], self._average_size(index), sources, shelf, 0.7)

@@ -33,12 +33,16 @@ class Unavailable(Setback):
 
 @dataclass(frozen=True)
 class Route:
+    """One way to ask a source: over p2p, or at its bucket."""
+
     source: Source
     url: str | None  # None for the peer itself
 
 
 @dataclass(frozen=True)
 class Want:
+    """A blob that is being fetched."""
+
     digest: str
     size: int
     wait: bool
@@ -46,9 +50,15 @@ class Want:
 
 
 class Swarm:
+    """A node's side of the swarm as a caller: it greets peers, and fetches blobs and receipts."""
+
     def __init__(self, link: Link, binding: Binding, peers: PeerMap, blobs: Blobs, web: Web | None = None) -> None:
-        self.link, self.peers, self.blobs, self.web = link, peers, blobs, web
-        self.peer_id, self.conduct = binding.peer_id, Conduct()
+        self.link = link
+        self.peers = peers
+        self.blobs = blobs
+        self.web = web
+        self.peer_id = binding.peer_id
+        self.conduct = Conduct()
         self._binding = binding
         self._fetching = WeakValueDictionary[tuple[Source, ...], asyncio.Lock]()
         self._greetings: dict[int, asyncio.Task[bool]] = {}  # the latest, by UID
@@ -56,11 +66,7 @@ class Swarm:
 
     def take_traffic(self) -> dict[str, int]:
         """The bytes moved since the last call."""
-        traffic = {"bytes_sent": self.link.bytes_sent, "bytes_received": self.link.bytes_received}
-        self.link.bytes_sent = self.link.bytes_received = 0
-        if self.web is not None:
-            traffic["bucket_bytes_received"], self.web.bytes_received = self.web.bytes_received, 0
-        return traffic
+        return self.link.take_traffic() | (self.web.take_traffic() if self.web else {})
 
     async def greet(self, peer: Peer, seconds: float = 10) -> bool:
         """Swap bindings. It also opens the connection over which a node behind NAT is called back."""
@@ -129,7 +135,9 @@ class Swarm:
 
     async def _race(self, want: Want, routes: Iterator[Route], seconds: float, patience: float) -> tuple[Source, bytes]:
         asking: dict[asyncio.Task[bytes], tuple[Route, float]] = {}
-        failures, deadline, name = [], time.monotonic() + seconds, want.digest[:12]
+        failures = []
+        deadline = time.monotonic() + seconds
+        name = want.digest[:12]
 
         def blame(route: Route, began: float, cause: object) -> None:
             failures.append(f"{route.source}: {cause}")
@@ -194,7 +202,8 @@ class Swarm:
 
     async def _request(self, peer: Peer, request: Request, size: int, wait: bool) -> bytes:
         """With `wait`, it goes on until it is cancelled."""
-        request, tries = request.model_copy(update={"wait": 10 * wait}), 0
+        request = request.model_copy(update={"wait": 10 * wait})
+        tries = 0
         while True:
             try:
                 status, body = await self.link.ask(peer, request, size)

@@ -22,6 +22,9 @@ class Conduct:
         self._failed_in: dict[int, int] = {}
         self._benched_until: dict[int, int] = {}
 
+    def begin_round(self, number: int) -> None:
+        self.round = number
+
     def delivered(self, peer: Peer, size: int, seconds: float) -> None:
         rate = size / (seconds + LATENCY)
         self._rates[peer.uid] = (self._rates.get(peer.uid, rate) + rate) / 2

@@ -11,6 +11,8 @@ from aiolimiter import AsyncLimiter
 
 @dataclass(frozen=True)
 class Allowance:
+    """The streams and requests that one caller, or a group, may use."""
+
     streams: int  # at once
     rate: int  # requests a second
 
@@ -21,6 +23,8 @@ ALL_STRANGERS = Allowance(64, 200)  # a peer ID costs nothing, so they share thi
 
 
 class Gate:
+    """Limits the streams and requests of each peer, and of all strangers together."""
+
     def __init__(self, is_member: Callable[[str], bool]) -> None:
         self._is_member = is_member
         self._open: Counter[str] = Counter()

@@ -5,7 +5,7 @@ import ipaddress
 import logging
 import struct
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager, closing, suppress
 from functools import lru_cache
 from typing import Any, Self
@@ -43,24 +43,41 @@ _peer_id = lru_cache(maxsize=8192)(PeerID.from_base58)
 
 
 class Unreachable(Setback):
-    pass
+    """A peer cannot be called, or its stream broke."""
 
 
 class Link:
-    def __init__(self, p2p: P2P) -> None:
+    """A node's p2p daemon, and the requests that go through it both ways.
+
+    `overrides` has the addresses at which to dial some peer IDs. On a `private_network`, a published address may lead
+    off the public internet.
+    """
+
+    def __init__(
+        self, p2p: P2P, *, overrides: Mapping[str, Multiaddr] | None = None, private_network: bool = False
+    ) -> None:
         self._p2p = p2p
         self._on_stream: Callable[..., Awaitable[None]] | None = None
         self._connected: set[str] = set()  # peer IDs that need no dialling, as far as is known
         self._idle: defaultdict[str, dict[Stream, asyncio.TimerHandle]] = defaultdict(dict)  # by peer ID
-        self.bytes_sent = self.bytes_received = 0
-        self.overrides: dict[str, Multiaddr] = {}
-        self.private_network = False  # whether published addresses may lead off the public internet
+        self.bytes_sent = 0
+        self.bytes_received = 0
+        self.overrides = dict(overrides or {})
+        self.private_network = private_network
 
     @classmethod
     @asynccontextmanager
-    async def listen(cls, identity: Identity, ip: IPAddress, port: int) -> AsyncIterator[Self]:
+    async def listen(
+        cls,
+        identity: Identity,
+        ip: IPAddress,
+        port: int,
+        *,
+        overrides: Mapping[str, Multiaddr] | None = None,
+        private_network: bool = False,
+    ) -> AsyncIterator[Self]:
         check_free(ip, port)
-        link = cls(await start_daemon(identity, ip, port))
+        link = cls(await start_daemon(identity, ip, port), overrides=overrides, private_network=private_network)
         keeper = asyncio.create_task(link._keep_daemon(identity, ip, port))
         try:
             yield link
@@ -78,6 +95,13 @@ class Link:
                 self._p2p = await start_daemon(identity, ip, port)
                 if self._on_stream is not None:
                     await accept_streams(self._p2p, PROTOCOL, self._on_stream)
+
+    def take_traffic(self) -> dict[str, int]:
+        """The bytes moved since the last call."""
+        traffic = {"bytes_sent": self.bytes_sent, "bytes_received": self.bytes_received}
+        self.bytes_sent = 0
+        self.bytes_received = 0
+        return traffic
 
     async def public_ip(self) -> IPAddress | None:
         """A public address of this machine's own, if it has one."""
@@ -123,10 +147,12 @@ class Link:
                         else:
                             status, body = await handler(peer_id, request)
                     except BadMessage as error:
-                        status, body = Status.MALFORMED, str(error).encode()[:200]
+                        status = Status.MALFORMED
+                        body = str(error).encode()[:200]
                     await self._reply(writer, status, body)
 
-            peer_id, header = info.peer_id.to_base58(), None
+            peer_id = info.peer_id.to_base58()
+            header = None
             with closing(writer), suppress(*BROKEN):
                 while True:
                     async with gate.entering(peer_id) as admitted:
@@ -161,7 +187,8 @@ class Link:
         await self._send(writer, REPLY_HEADER.pack(status, len(body)), body)
 
     async def _open_stream(self, peer: Peer) -> Stream:
-        peer_id, p2p = _peer_id(peer.peer_id), self._p2p
+        peer_id = _peer_id(peer.peer_id)
+        p2p = self._p2p
         if peer.peer_id in self._connected:
             with suppress(*BROKEN):
                 return (await p2p.call_binary_stream_handler(peer_id, PROTOCOL))[1:]  # type: ignore[no-any-return]
@@ -196,7 +223,8 @@ class Link:
             raise Unreachable("it cannot be reached") from error
 
     async def _exchange(self, peer: Peer, stream: Stream, request: Request, limit: int) -> tuple[Status, bytes]:
-        (reader, writer), idle = stream, self._idle[peer.peer_id]
+        reader, writer = stream
+        idle = self._idle[peer.peer_id]
 
         def close() -> None:
             idle.pop(stream, None)

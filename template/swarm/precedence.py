@@ -16,8 +16,11 @@ class Precedence:
     """
 
     def __init__(self, manifest: bytes, validators: Iterable[Peer], seconds: float) -> None:
-        parts, self._began, self._seconds = Manifest.decode(manifest).parts, time.monotonic(), seconds
-        self._parts, self.first_parts = set(parts), dict(zip([digest_of(manifest)], parts, strict=False))
+        parts = Manifest.decode(manifest).parts
+        self._began = time.monotonic()
+        self._seconds = seconds
+        self._parts = set(parts)
+        self.first_parts = dict(zip([digest_of(manifest)], parts, strict=False))
         self._taken: dict[int | None, set[str]] = {}  # by each validator
         self._lent = 0  # parts sent to others
         self._changed = asyncio.Event()

@@ -30,7 +30,9 @@ class Prefetch:
     task: asyncio.Task[list[None]]
 
     def __init__(self, swarm: Swarm, layout: Layout, last: Seal, number: int) -> None:
-        self._swarm, self._layout, self._number = swarm, layout, number
+        self._swarm = swarm
+        self._layout = layout
+        self._number = number
         self._members = {member.peer.uid: member.peer for member in last.roster}
         self._mine = [index for index in parts_of(last.reducers, swarm.peer_id) if index < len(layout)]
         self._stopped = False
@@ -50,7 +52,8 @@ class Prefetch:
         asyncio.get_running_loop().call_later(seconds * GRACE, self.task.cancel)
 
     async def _update(self, neuron: Neuron, seconds: float) -> None:
-        layout, peer = self._layout, self._members[neuron.uid]
+        layout = self._layout
+        peer = self._members[neuron.uid]
         fetch = partial(self._fetch, peer, seconds)
         try:
             commitment = Commitment.decode(neuron.commitment or b"")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from template.errors import BadMessage
-from template.protocol import Binding, Request, Status
+from template.protocol import Binding, Receipt, Request, Status
 from template.storage.blobs import Blobs
 from template.swarm.gate import Gate
 from template.swarm.peers import PeerMap
@@ -22,14 +22,40 @@ class Server:
     """Public blobs go to anyone. All else goes to peers that have shown a registered hotkey's binding."""
 
     def __init__(self, binding: Binding, peers: PeerMap, blobs: Blobs) -> None:
-        self._binding, self._peers, self._blobs = binding, peers, blobs
+        self._binding = binding
+        self._peers = peers
+        self._blobs = blobs
         self.gate = Gate(peers.is_known)
         self.read: Callable[[str], bytes | None] = blobs.find
         self.take_charter: Callable[[bytes], None] | None = None  # raises BadMessage
         self.precedence: Precedence | None = None  # while this node reveals an update
         self.receipts: dict[tuple[int, int], bytes] = {}  # by round and UID
-        self.first_receipts: dict[tuple[int, int], bytes] = {}  # the same in version 1, for nodes of 0.1.0
+        self._first_receipts: dict[tuple[int, int], bytes] = {}  # the same in version 1, for nodes of 0.1.0
         self.served: Counter[tuple[int | None, str]] = Counter()  # in this round, by UID and digest
+
+    def read_blobs_with(self, read: Callable[[str], bytes | None]) -> None:
+        self.read = read
+
+    def accept_charters(self, take: Callable[[bytes], None]) -> None:
+        self.take_charter = take
+
+    def offer_receipt(self, receipt: Receipt, in_version_1: Receipt) -> None:
+        self.receipts[receipt.round, receipt.uid] = receipt.encode()
+        self._first_receipts[receipt.round, receipt.uid] = in_version_1.encode()
+
+    def forget_receipts(self, up_to: int) -> None:
+        """Those of that round and all before it."""
+        self.receipts = {key: line for key, line in self.receipts.items() if key[0] > up_to}
+        self._first_receipts = {key: line for key, line in self._first_receipts.items() if key[0] > up_to}
+
+    def take_served(self) -> Counter[tuple[int | None, str]]:
+        """What has been sent since the last call. Every peer's allowance starts afresh."""
+        served = self.served
+        self.served = Counter()
+        return served
+
+    def begin_precedence(self, precedence: Precedence) -> None:
+        self.precedence = precedence
 
     def end_precedence(self) -> None:
         if self.precedence is not None:
@@ -46,7 +72,7 @@ class Server:
             return Status.OK, b""
         if (key := request.receipt) is not None:
             status, receipt = await self._receipt(key, request.wait)
-            return status, self.first_receipts.get(key, receipt) if request.receipt_version == 1 else receipt
+            return status, self._first_receipts.get(key, receipt) if request.receipt_version == 1 else receipt
         if request.blob is None:
             raise BadMessage("the request asks for nothing that this node offers")
         return await self._blob(peer_id, request.blob, request.wait, request.first_part)

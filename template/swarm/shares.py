@@ -21,7 +21,8 @@ def peers_of(reducers: Sequence[Reducer]) -> list[Peer]:
 
 def _deal(parts: int, bandwidths: Sequence[float], held: Counter[int]) -> list[int]:
     """The places in `bandwidths` that take `parts` more. Each goes to the peer that would be done soonest."""
-    counts, takers = held.copy(), []
+    counts = held.copy()
+    takers = []
     heapq.heapify(queue := [((counts[at] + 1) / rate, at) for at, rate in enumerate(bandwidths)])
     for _ in range(parts):
         takers.append(at := queue[0][1])

@@ -1,1 +1,3 @@
-"""Models, data, the inner loop and evaluation. Knows nothing of the chain or the swarm."""
+"""Models, the inner loop, optimisers and ranks. Knows nothing of the chain or the swarm."""
+
+__all__: list[str] = []  # private

@@ -33,7 +33,8 @@ def flash(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: in
     if _FLASH_SHARES_HEADS:
         options["enable_gqa"] = True
     else:
-        key, value = _for_each_head(key, query), _for_each_head(value, query)
+        key = _for_each_head(key, query)
+        value = _for_each_head(value, query)
     out = varlen_attn(query, key, value, bounds, bounds, longest, longest, **options)
     assert isinstance(out, Tensor)
     return out
@@ -43,7 +44,8 @@ def _in_turn(
     query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float | None, dropout: float = 0.0
 ) -> Tensor:
     if not query.is_cpu:  # a GPU's only fp32 kernel for shared heads makes the whole matrix of scores
-        key, value = _for_each_head(key, query), _for_each_head(value, query)
+        key = _for_each_head(key, query)
+        value = _for_each_head(value, query)
     runs = [(len(list(alike)), length) for length, alike in groupby(bounds.diff().tolist())]
     sizes = [count * length for count, length in runs]
     options: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": key.shape[1] < query.shape[1]}
@@ -92,7 +94,8 @@ def in_turn(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: fl
 
 def flash_works(device: torch.device) -> bool:
     """Whether the flash kernel runs on this device, and gives the plain path's results and gradients. Warns if not."""
-    generator, bounds = torch.Generator().manual_seed(0), torch.tensor([0, 1, 70, 256, 300], dtype=torch.int32)
+    generator = torch.Generator().manual_seed(0)
+    bounds = torch.tensor([0, 1, 70, 256, 300], dtype=torch.int32)
     inputs = [torch.randn(300, heads, 64, generator=generator).to(device).requires_grad_() for heads in (4, 2, 2)]
     try:
         query, key, value = inputs

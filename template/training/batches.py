@@ -8,11 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from template.training.shards import STARTS, TRAINED, Row
+from template.data.shards import STARTS, TRAINED, Row
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Rows as tensors on a device."""
+
     tokens: Tensor  # [rows, length]
     places: Tensor  # where, in the flattened tokens, the next token is trained
     labels: Tensor  # those next tokens
@@ -32,9 +34,11 @@ def collate(rows: Sequence[Row], device: torch.device) -> Batch:
         return send(torch.from_numpy(np.ascontiguousarray(array)), device)
 
     shape = (len(rows), max(map(len, rows)))
-    tokens, flags = np.zeros(shape, np.int64), np.zeros(shape, np.uint8)
+    tokens = np.zeros(shape, np.int64)
+    flags = np.zeros(shape, np.uint8)
     for at, row in enumerate(rows):
-        tokens[at, : len(row)], flags[at, : len(row)] = row.tokens, row.flags
+        tokens[at, : len(row)] = row.tokens
+        flags[at, : len(row)] = row.flags
     trained = flags[:, 1:] == TRAINED
     starts = (flags[:, :-1] & STARTS) > 0
     places = np.arange(shape[1] - 1)

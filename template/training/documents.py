@@ -1,8 +1,6 @@
 """Keeping the documents of packed rows apart, through transformers' attention interface."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from template.data.shards import STARTS, TRAINED, Row
 from template.errors import first_line
 from template.training import attention
 from template.training.batches import Batch, collate, send
 from template.training.model import CausalLM
-from template.training.shards import STARTS, TRAINED, Row
 
 NAME = "waggle_documents"
 WINDOWS = ("sliding_window", "attention_chunk_size")  # config fields that limit how far a token looks back
@@ -39,7 +37,8 @@ def _attend(
     if attention_mask is None or attention_mask.numel() or any(given.get(name) is not None for name in UNSUPPORTED):
         raise NotImplementedError("its attention has a mask or a bias of its own")
     rows, _, length, _ = query.shape
-    scale, dropout = given.get("scaling"), given.get("dropout", 0.0)
+    scale = given.get("scaling")
+    dropout = given.get("dropout", 0.0)
     kind = query.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
     query, key, value = (each.to(dtype).transpose(1, 2).flatten(0, 1) for each in (query, key, value))
@@ -56,7 +55,8 @@ def model_inputs(batch: Batch, *, by_document: bool, flash: bool = False) -> dic
     if not by_document:
         return inputs
     assert batch.bounds is not None
-    (rows, length), device = batch.tokens.shape, batch.tokens.device
+    rows, length = batch.tokens.shape
+    device = batch.tokens.device
     if batch.positions is None:  # one form for every batch, so that a compiled block has one graph
         inputs["position_ids"] = torch.arange(length, device=device).repeat(rows, 1)
     bounds = Bounds(batch.bounds, send(batch.bounds, device) if flash else None)
@@ -81,7 +81,8 @@ def attend_by_document(model: CausalLM, length: int) -> bool:
     """Switch the model's attention over for rows of up to `length`. False, with a warning, if it cannot be."""
     AttentionInterface.register(NAME, _attend)
     AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
-    config, before = model.config.get_text_config(), model.config._attn_implementation
+    config = model.config.get_text_config()
+    before = model.config._attn_implementation
     try:
         if before != "sdpa":
             raise NotImplementedError("it has an attention of its own")
@@ -96,9 +97,3 @@ def attend_by_document(model: CausalLM, length: int) -> bool:
         )
         return False
     return True
-
-
-@contextmanager
-def documents_of(batch: Batch) -> Iterator[None]:
-    """For programs written against 0.1.0. It has nothing to do: a model finds the documents from `batch.positions`."""
-    yield

@@ -13,7 +13,8 @@ from template.training.products import LEAST_WIDTH, linear
 @torch.no_grad()
 def has_plain_head(model: CausalLM) -> bool:
     """Whether the logits are one matrix product. Some models add a bias or an adapter, or scale or cap them."""
-    head, marked = model.get_output_embeddings(), torch.tensor([[[-1e4, 0.37, 1e4]]])
+    head = model.get_output_embeddings()
+    marked = torch.tensor([[[-1e4, 0.37, 1e4]]])
     if type(head) is not nn.Linear or head.bias is not None:
         return False
     with head.register_forward_hook(lambda *_: marked.clone()):

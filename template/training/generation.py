@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from template.data.shards import TRAINED, Row
 from template.training.learner import Learner
-from template.training.shards import TRAINED, Row
 
 _LAST_NUMBER = re.compile(r"(-?\d[\d,]*(?:\.\d+)?)[\s.%]*$")
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -21,6 +21,8 @@ _PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 @dataclass(frozen=True)
 class Sample:
+    """A generated answer, beside the one that was expected."""
+
     prompt: str
     reference: str
     generated: str
@@ -38,7 +40,8 @@ def final_answer(text: str) -> Decimal | list[str]:
 
 
 def f1(generated: str, reference: str) -> float:
-    ours, theirs = Counter(_words(generated)), Counter(_words(reference))
+    ours = Counter(_words(generated))
+    theirs = Counter(_words(reference))
     return 2 * (ours & theirs).total() / (ours.total() + theirs.total()) if ours or theirs else 1.0
 
 
@@ -58,7 +61,8 @@ def _prompt_length(row: Row) -> int:
 
 def generate(learner: Learner, tokenizer: Any, rows: Iterable[Row], max_new_tokens: int) -> Iterator[Sample]:
     """Greedy, and one row at a time, so that padding has no say in the answer."""
-    model, end = learner.model.eval(), tokenizer.eos_token_id
+    model = learner.model.eval()
+    end = tokenizer.eos_token_id
     ends = [end, *np.atleast_1d(model.generation_config.eos_token_id or end).tolist()]  # a chat turn may have its own
     positions = getattr(model.config, "max_position_embeddings", 1 << 30)
     for row in rows:

@@ -8,13 +8,15 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from template.data.dataset import Dataset, RowId
 from template.protocol import Receipt
-from template.training.dataset import Dataset, RowId
 from template.training.learner import Learner
 
 
 @dataclass(frozen=True)
 class Update:
+    """What a strategy returns: how far training moved the weights, and on how many rows."""
+
     delta: Tensor  # the base weights minus the trained ones
     rows: int
     loss: float | None = None
@@ -22,6 +24,8 @@ class Update:
 
 @dataclass(frozen=True)
 class Job:
+    """All that a strategy is given for one round."""
+
     learner: Learner
     dataset: Dataset
     weights: Tensor  # the round's base state; not to be changed
@@ -59,7 +63,8 @@ def inner_steps(
     `share` gives each step's share of the scheduled rate. With a `seed`, dropout depends on the step's number alone,
     so that a resumed run repeats an unbroken one.
     """
-    losses, reader = [], ThreadPoolExecutor(1)  # which fetches and decodes shards ahead of the steps
+    losses = []
+    reader = ThreadPoolExecutor(1)  # which fetches and decodes shards ahead of the steps
     starts = range(0, len(ids), batch)
     learner.meter.start()
     try:
@@ -84,11 +89,14 @@ def train(job: Job) -> Update:
     It carries no momentum or residual from round to round: whatever a miner carries privately lowers its score.
     Its optimisers start afresh, so its rate climbs over the spec's `ramp_steps`.
     """
-    learner, inner, ahead = job.learner, job.learner.spec.inner, job.head_start
+    learner = job.learner
+    inner = job.learner.spec.inner
+    ahead = job.head_start
     if ahead is None:
         learner.recall({})
     learner.load(job.weights if ahead is None else job.weights - ahead.delta)
-    done, first = ahead.rows if ahead else 0, job.outer_steps * inner.steps
+    done = ahead.rows if ahead else 0
+    first = job.outer_steps * inner.steps
 
     def ramp(number: int) -> float:
         return min(1, (number - first + 1) / max(1, inner.ramp_steps))

@@ -1,5 +1,6 @@
 """A model on this machine's device: training steps, losses row by row, and its weights as one flat vector."""
 
+import gc
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,8 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
+from template.data.shards import Row
 from template.errors import WaggleError, first_line
 from template.protocol import DataIndex
 from template.settings import Compute
@@ -19,18 +20,15 @@ from template.spec import Spec
 from template.training.attention import flash_works
 from template.training.batches import collate
 from template.training.compiling import Compiler
-from template.training.devices import PRECISIONS as PRECISIONS
-from template.training.devices import computing_in, fast_precisions, is_out_of_memory
-from template.training.devices import device_name as device_name
-from template.training.devices import pick_device as pick_device
+from template.training.devices import computing_in, fast_precisions, is_out_of_memory, pick_device
 from template.training.documents import attend_by_document, model_inputs
-from template.training.fusing import fuse_layers, has_plain_head
-from template.training.loss import SummedLoss, token_losses
+from template.training.fusing import fuse_layers
 from template.training.meter import Meter
 from template.training.model import CausalLM, blocks, build_model, embedding_ids
 from template.training.optimizers import learning_rate, make_optimizers
+from template.training.output_head import TokenLosses
 from template.training.sharded import whole
-from template.training.shards import Row
+from template.training.weight_map import WeightMap
 
 UNTUNED_MICRO_BATCH = 16
 log = logging.getLogger(__name__)
@@ -65,18 +63,19 @@ class Losses:
 class Learner:
     """Trains and measures one model. A fast path that fails gives way to the plain one, with a warning.
 
-    It starts with whatever `compute` sets. `tuning.tune` finds out the rest.
+    It starts with whatever `compute` sets. `tuning.tune` finds out the rest. Once `halt` is set, its work
+    ends with Halted.
     """
 
     ranks = 1
     sharded = False
     _host = torch.device("cpu")  # where weights and the optimisers' memory are gathered
 
-    def __init__(self, spec: Spec, data: DataIndex, compute: Compute) -> None:
+    def __init__(self, spec: Spec, data: DataIndex, compute: Compute, halt: threading.Event | None = None) -> None:
         if compute.threads:
             torch.set_num_threads(compute.threads)
         self.spec = spec
-        self.halt = threading.Event()
+        self.halt = halt or threading.Event()
         self.meter = Meter()
         self.device = self._pick_device(compute)
         self.micro_batch = compute.micro_batch or UNTUNED_MICRO_BATCH
@@ -86,9 +85,10 @@ class Learner:
         self._compiler = Compiler(blocks(self.model), self.device)
         self._compiler.switch(bool(compute.compile))
         self.parameters = {name: p for name, p in sorted(self.model.named_parameters()) if p.requires_grad}
-        self.size = sum(parameter.numel() for parameter in self.parameters.values())
+        self._map = WeightMap(self.parameters)
+        self.size = self._map.size
         embeddings = embedding_ids(self.model)
-        self.embedding_ranges = [span for _, parameter, span in self._spans() if id(parameter) in embeddings]
+        self.embedding_ranges = [self._map.spans[name] for name, p in self.parameters.items() if id(p) in embeddings]
         self.optimizers = make_optimizers(self.model, spec.inner, self.ranks)
 
         fast = self._fast_precisions()
@@ -111,8 +111,8 @@ class Learner:
     def _prepare(self, model: CausalLM, data: DataIndex) -> None:
         """Take up a model that is still on the CPU, and give it its faster forms."""
         self.model = model
-        self._plain_head = has_plain_head(model)
         self._by_document = attend_by_document(model, data.max_length)
+        self._losses_of = TokenLosses(model)
         fuse_layers(model)
 
     def _fast_precisions(self) -> tuple[str, ...]:
@@ -126,21 +126,13 @@ class Learner:
         self.micro_batch = micro_batch
         self._compiler.switch(compiled)
 
-    def _spans(self) -> Iterator[tuple[str, Tensor, slice]]:
-        at = 0
-        for name, parameter in self.parameters.items():
-            yield name, parameter, slice(at, at + parameter.numel())
-            at += parameter.numel()
-
     def named(self, weights: Tensor) -> dict[str, Tensor]:
         """Views of a flat vector, by parameter name."""
-        return {name: weights[span].view(parameter.shape) for name, parameter, span in self._spans()}
+        return self._map.named(weights)
 
     def flat(self, named: Mapping[str, Tensor]) -> Tensor:
         """The reverse of `named`. Raises WaggleError for a checkpoint of another model."""
-        if {name: value.shape for name, value in named.items()} != {n: p.shape for n, p in self.parameters.items()}:
-            raise WaggleError("The checkpoint does not fit the model. Use the transformers and peft that wrote it.")
-        return torch.cat([named[name].flatten() for name in self.parameters])
+        return self._map.flat(named)
 
     @torch.no_grad()
     def weights(self) -> Tensor:
@@ -159,8 +151,10 @@ class Learner:
     def load_moved(self, weights: Tensor, delta: Tensor, step: float, embeddings: bool = True) -> None:
         """Load `weights` − `step` × `delta`, worked out where they lie. Without `embeddings`, those do not move."""
         alone = self.ranks == 1 and not self.sharded
-        for _, parameter, span in self._spans():
-            base, move = weights[span].view(parameter.shape), delta[span].view(parameter.shape)
+        for name, parameter in self.parameters.items():
+            span = self._map.spans[name]
+            base = weights[span].view(parameter.shape)
+            move = delta[span].view(parameter.shape)
             if not embeddings and span in self.embedding_ranges:
                 parameter.copy_(self._placed(parameter, base))
             elif alone and base.device == parameter.device:  # in one pass, with no memory taken
@@ -204,6 +198,13 @@ class Learner:
         for optimizer in self.optimizers:
             optimizer.state.clear()
 
+    def release(self) -> None:
+        """Give back all its memory, for good. Only `named` and `flat` work afterwards."""
+        del self.model, self._losses_of, self._compiler
+        self.parameters = {}
+        self.optimizers = []
+        gc.collect()  # a model's modules and hooks refer to each other
+
     def seed(self, number: int) -> None:
         """Seed dropout."""
         torch.manual_seed(number)
@@ -213,28 +214,9 @@ class Learner:
             raise Halted
 
     def _token_losses(self, rows: Sequence[Row]) -> Tensor:
-        """The loss of each trained token, row after row; in training, they may come summed.
-
-        The head sees no other position, which saves its cost. It is replaced rather than called afterwards, since
-        under FSDP its weight is whole only within the model's own forward pass.
-        """
         self._check_halt()
-        batch, head = collate(rows, self.device), self.model.get_output_embeddings()
-        project = head.forward
-
-        def trained_only(hidden: Tensor) -> Tensor:
-            hidden = hidden.flatten(0, 1).index_select(0, batch.places)
-            if not self._plain_head:
-                return project(hidden[None])  # type: ignore[no-any-return]
-            fused = SummedLoss.apply if torch.is_grad_enabled() else token_losses
-            return fused(hidden, head.weight, batch.labels).reshape(1, -1, 1).clone()  # FSDP warns of a view
-
-        head.forward = trained_only
-        try:
-            out: Tensor = self.model(**model_inputs(batch, by_document=self._by_document, flash=self._flash)).logits
-        finally:
-            head.forward = project
-        return out.flatten() if self._plain_head else cross_entropy(out[0].float(), batch.labels, reduction="none")
+        batch = collate(rows, self.device)
+        return self._losses_of(batch, model_inputs(batch, by_document=self._by_document, flash=self._flash))
 
     def _micro_batches(self, rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
         return (rows[at : at + self.micro_batch] for at in range(0, len(rows), self.micro_batch))

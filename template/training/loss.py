@@ -39,9 +39,11 @@ class SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-        total, to_hidden = hidden.new_zeros((), dtype=torch.float32), torch.empty_like(hidden)
+        total = hidden.new_zeros((), dtype=torch.float32)
+        to_hidden = torch.empty_like(hidden)
         to_weight = torch.zeros_like(weight) if context.needs_input_grad[1] else None
-        hidden, weight = _as_multiplied(hidden), _as_multiplied(weight)
+        hidden = _as_multiplied(hidden)
+        weight = _as_multiplied(weight)
         for some, logs in _log_probabilities(hidden, weight):
             right = logs.gather(1, labels[some, None])
             total -= right.sum()
@@ -56,5 +58,6 @@ class SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, outer: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        (to_hidden, to_weight), context.slopes = context.slopes, None
+        to_hidden, to_weight = context.slopes
+        context.slopes = None
         return to_hidden.mul_(outer), None if to_weight is None else to_weight.mul_(outer), None

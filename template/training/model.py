@@ -11,11 +11,11 @@ import torch
 import transformers
 from torch import nn
 
+from template.data import hub
+from template.data.tokenizers import has_tokenizer, load_folder, vocabulary_digest
 from template.errors import WaggleError, suggest
 from template.protocol import DataIndex
 from template.spec import Lora, Model, Spec
-from template.training import hub
-from template.training.tokenizers import has_tokenizer, load_folder, vocabulary_digest
 
 CausalLM = Any  # a transformers model, or peft's wrapper of one
 Load = Callable[[Path, Any], CausalLM]  # makes one from a pretrained model's folder and its config
@@ -78,7 +78,8 @@ def load_whole(folder: Path, config: "transformers.PreTrainedConfig") -> CausalL
 
 
 def _pretrained(model: Model, data: DataIndex, load: Load) -> CausalLM:
-    folder, name = model_folder(model), model.hub or model.path
+    folder = model_folder(model)
+    name = model.hub or model.path
     if has_tokenizer(folder):
         tokenizer = load_folder(folder)
         if len(tokenizer) != data.vocab_size or data.vocabulary not in (None, vocabulary_digest(tokenizer)):

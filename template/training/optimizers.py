@@ -71,7 +71,8 @@ class Muon(torch.optim.Optimizer):
     def _look_ahead(self, parameter: Tensor, momentum: float) -> Tensor:
         """For the rows that this rank holds."""
         assert parameter.grad is not None
-        state, slope = self.state[parameter], local(parameter.grad)
+        state = self.state[parameter]
+        slope = local(parameter.grad)
         if not state:
             state["average"] = torch.zeros_like(parameter)
         return slope.lerp(local(state["average"]).lerp_(slope, 1 - momentum), momentum)
@@ -99,7 +100,8 @@ def make_optimizers(model: nn.Module, inner: Inner, ranks: int = 1) -> list[torc
 
 def learning_rate(spec: Spec, step: int) -> float:
     """The rate at inner step `step`, counted from 0 over the whole run. Past the run's length it stays level."""
-    schedule, total = spec.schedule, spec.rounds * spec.inner.steps
+    schedule = spec.schedule
+    total = spec.rounds * spec.inner.steps
     if step < schedule.warmup_steps:
         return spec.inner.lr * (step + 1) / schedule.warmup_steps
     if schedule.shape == "constant":

@@ -51,7 +51,8 @@ class OwnRows(TorchDispatchMode):
 
     def __init__(self, rank: int, ranks: int) -> None:
         super().__init__()
-        self._rank, self._ranks = rank, ranks
+        self._rank = rank
+        self._ranks = ranks
         self._hollow: dict[torch.UntypedStorage, _Hollow] = {}
         self._busy = False
 
@@ -66,7 +67,8 @@ class OwnRows(TorchDispatchMode):
 
     @contextmanager
     def _looking_away(self) -> Iterator[None]:
-        before, self._busy = self._busy, True
+        before = self._busy
+        self._busy = True
         try:
             yield
         finally:

@@ -30,7 +30,9 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight), needs, rows = context.saved_tensors, context.needs_input_grad, outer.flatten(0, -2)
+        inputs, weight = context.saved_tensors
+        needs = context.needs_input_grad
+        rows = outer.flatten(0, -2)
         return (
             _product(outer, weight.T) if needs[0] else None,
             _product(rows.T, inputs.flatten(0, -2).T) if needs[1] else None,

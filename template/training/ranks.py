@@ -1,12 +1,8 @@
-"""Several `torchrun` ranks as one learner. Rank 0 runs the program, and the others mirror its learner's calls."""
+"""One `torchrun` rank's share of a learner."""
 
 import os
-import signal
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from datetime import timedelta
-from typing import Any
+import threading
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -14,16 +10,19 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
+from template.data.shards import STARTS, Row
 from template.errors import WaggleError
 from template.protocol import DataIndex
 from template.settings import Compute
 from template.spec import Spec
-from template.training.learner import Halted, Learner, Losses, pick_device
+from template.training.changes import unpack_setup
+from template.training.devices import pick_device
+from template.training.learner import Learner
 from template.training.model import build_model
 from template.training.own_rows import OwnRows
 from template.training.sharded import from_leader
-from template.training.shards import STARTS, Row
 
+ROUNDING = 1e-4  # of a parameter's norm, by which its sum may differ between two cards
 # A rank with no rows of its own still has to join in each collective. This row has no token to train.
 FILLER = Row(np.zeros(2, np.int32), np.array([STARTS, 0], np.uint8))
 
@@ -32,27 +31,16 @@ def rank_count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def _relay(call: tuple[Any, ...] | None = None) -> Any:
-    """Rank 0's next call, on every rank. Only one operator's own processes share this group."""
-    box = [call]
-    dist.broadcast_object_list(box, device=torch.device("cpu"))
-    return box[0]
-
-
-def _shape_of(values: Tensor) -> Tensor:
-    """What the other ranks are told of a tensor. Its values follow by the device's collectives."""
-    return values.to("meta") if values.ndim else values
-
-
 class RankLearner(Learner):
     """One rank's share. Every rank makes the same calls with the same rows, and takes every n-th."""
 
-    def __init__(self, spec: Spec, data: DataIndex, compute: Compute) -> None:
-        self._rank, self.ranks = dist.get_rank(), rank_count()
+    def __init__(self, spec: Spec, data: DataIndex, compute: Compute, halt: threading.Event | None = None) -> None:
+        self._rank = dist.get_rank()
+        self.ranks = rank_count()
         self.sharded = compute.parallel == "fsdp"
         self._host = torch.device("meta" if self._rank else "cpu")
         self._compute = compute
-        super().__init__(spec, data, compute)
+        super().__init__(spec, data, compute, halt)
 
     def _pick_device(self, compute: Compute) -> torch.device:
         if (device := pick_device(compute.device)).type == "cuda":
@@ -132,97 +120,22 @@ class RankLearner(Learner):
     def seed(self, number: int) -> None:
         super().seed(number * self.ranks + self._rank)
 
+    def take_setup(self, packed: bytes) -> None:
+        """Step as rank 0 does from now on."""
+        setup = unpack_setup(packed, self)
+        self.spec = setup.spec
+        self.micro_batch = setup.micro_batch or self.micro_batch
+        self.optimizers = setup.optimizers
+        for optimizer, groups in zip(setup.optimizers, setup.groups, strict=True):
+            optimizer.param_groups[:] = groups
 
-class Leader(RankLearner):
-    """Rank 0's learner, which announces each call before it makes it."""
-
-    def _built(self, data: DataIndex) -> None:
-        _relay(("build", self.spec, data, self._compute))
-
-    def _announce(self, *call: Any) -> None:
-        if self.halt.is_set():
-            raise Halted
-        if self.device.type == "cuda":  # the current device belongs to the thread
-            torch.cuda.set_device(self.device)
-        _relay(call)
-
-    def _check_halt(self) -> None:
-        """A call that has been announced must run to its end."""
-
-    def configure(self, micro_batch: int, compiled: bool) -> None:
-        self._announce("configure", micro_batch, compiled)
-        super().configure(micro_batch, compiled)
-
-    def weights(self) -> Tensor:
-        self._announce("weights")
-        return super().weights()
-
-    def load(self, weights: Tensor | None = None) -> None:
-        self._announce("load")
-        super().load(weights)
-
-    def load_moved(self, weights: Tensor, delta: Tensor, step: float, embeddings: bool = True) -> None:
-        self._announce("load")  # to the others, these are weights like any
-        super().load_moved(weights, delta, step, embeddings)
-
-    def memory(self) -> dict[str, Tensor]:
-        self._announce("memory")
-        return super().memory()
-
-    def recall(self, memory: Mapping[str, Tensor]) -> None:
-        self._announce("recall", {label: _shape_of(values) for label, values in memory.items()})
-        super().recall(memory)
-
-    def rest(self) -> None:
-        self._announce("rest")
-        super().rest()
-
-    def seed(self, number: int) -> None:
-        self._announce("seed", number)
-        super().seed(number)
-
-    def losses(self, rows: Sequence[Row], precision: str = "fp32") -> Losses:
-        self._announce("losses", rows, precision)
-        return super().losses(rows, precision)
-
-    def step(self, rows: Sequence[Row], number: int, share: float = 1.0) -> Tensor:
-        self._announce("step", rows, number, share)
-        return super().step(rows, number, share)
-
-
-def make_learner(spec: Spec, data: DataIndex, compute: Compute) -> Learner:
-    return (Leader if rank_count() > 1 else Learner)(spec, data, compute)
-
-
-def _mirror() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)  # rank 0 may need this rank in order to save, and then dismisses it
-    learner = None
-    while (call := _relay()) is not None:
-        name, *args = call
-        if name == "build":
-            learner = RankLearner(*args)
-        else:
-            getattr(learner, name)(*args)
-
-
-@contextmanager
-def leading(compute: Compute) -> Iterator[None]:
-    """Under `torchrun`, only rank 0 enters this block. The others serve it, and exit when it leaves."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield
-        return
-    backend = "cpu:gloo,cuda:nccl" if pick_device(compute.device).type == "cuda" else "gloo"
-    dist.init_process_group(backend, timeout=timedelta(days=365))  # ranks idle for as long as rank 0 waits for a run
-    try:
-        if dist.get_rank():
-            _mirror()
-            sys.exit(0)
-        try:
-            yield
-        except (WaggleError, SystemExit):
-            _relay(None)
-            raise
-        _relay(None)
-    finally:
-        dist.destroy_process_group()
+    @torch.no_grad()
+    def ranks_agree(self) -> bool:
+        """Whether all hold the same weights. Under FSDP no two hold any weight in common."""
+        if self.sharded:
+            return True
+        sums = torch.stack([parameter.sum() for parameter in self.parameters.values()])
+        norms = torch.stack([parameter.norm() for parameter in self.parameters.values()])
+        extremes = torch.stack([sums, -sums])
+        dist.all_reduce(extremes, dist.ReduceOp.MAX)
+        return not bool((extremes.sum(0) > ROUNDING * norms).any())

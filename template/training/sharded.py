@@ -47,7 +47,8 @@ def shared_out(work: Callable[[Tensor], Tensor], stack: Tensor, like: Tensor) ->
 
     The matrices are cut as the parameter `like` is. If it is sharded, the stack and the result hold this rank's rows.
     """
-    ranks, count = dist.get_world_size(), len(stack)
+    ranks = dist.get_world_size()
+    count = len(stack)
     each = -(-count // ranks)
     mine = len(range(count)[dist.get_rank() * each :][:each])
 
@@ -59,7 +60,8 @@ def shared_out(work: Callable[[Tensor], Tensor], stack: Tensor, like: Tensor) ->
         results = stack.new_empty(each * ranks, *stack.shape[1:])
         dist.all_gather_into_tensor(results, worked(stack[dist.get_rank() * each :]).contiguous())
         return results[:count]
-    rows, held = like.shape[0], stack.shape[1]
+    rows = like.shape[0]
+    held = stack.shape[1]
     most = -(-rows // ranks)  # the last ranks may hold fewer
     pieces = _exchanged(pad(stack, (0, 0, 0, most - held, 0, each * ranks - count)).unflatten(0, (ranks, each)))
     done = pad(worked(pieces.transpose(0, 1).flatten(1, 2)[:, :rows]), (0, 0, 0, most * ranks - rows))

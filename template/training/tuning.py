@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from template.data.shards import STARTS, TRAINED, Row
 from template.protocol import DataIndex
 from template.settings import Compute
 from template.training.devices import device_name, free_memory
 from template.training.learner import Learner
-from template.training.shards import STARTS, TRAINED, Row
 
 CPU_TOKENS = 4096  # in a forward pass, beyond which more are no faster
 GPU_TOKENS = 32_768

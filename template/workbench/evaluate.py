@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from template.data.shards import CUT
 from template.errors import WaggleError
 from template.files import write_atomically
 from template.training.generation import generate, marks
-from template.training.shards import CUT
 from template.workbench.saved import Saved
 
 CHUNK = 32  # rows between two reports of progress
@@ -20,6 +20,8 @@ Track = Callable[[Sequence[Any], str], Iterable[Any]]
 
 @dataclass(frozen=True)
 class Sampling:
+    """How many answers to generate, and where to write them."""
+
     count: int
     max_new_tokens: int
     out: Path

@@ -7,9 +7,9 @@ import torch
 from huggingface_hub import HfApi, ModelCardData
 
 from template import __version__
+from template.data.hub import hub_errors
 from template.errors import WaggleError
 from template.files import new_folder
-from template.training.hub import hub_errors
 from template.training.model import CausalLM
 from template.workbench.saved import Saved
 
@@ -32,7 +32,8 @@ CARD = """---
 
 
 def _card(saved: Saved, adapter: bool) -> str:
-    about, model = saved.about, saved.about.spec.model
+    about = saved.about
+    model = saved.about.spec.model
     base = model.hub or "a local model"
     origin = f"Fine-tuned from {base}{' with LoRA' * bool(model.lora)}"
     library = "peft" if adapter else "transformers"
@@ -62,7 +63,8 @@ def _merged(model: CausalLM) -> CausalLM:
 
 
 def export(saved: Saved, out: Path, *, adapter: bool) -> None:
-    model, is_lora = saved.learner.model, saved.about.spec.model.lora is not None
+    model = saved.learner.model
+    is_lora = saved.about.spec.model.lora is not None
     if adapter and not is_lora:
         raise WaggleError("This run trained all the weights, so it has no adapter. Leave out --adapter.")
     with new_folder(out) as folder:

@@ -4,19 +4,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from template.data.dataset import Dataset
+from template.data.tokenizers import stored_tokenizer
 from template.report.journal import node_folder
 from template.settings import Compute
 from template.storage.blobs import Blobs
 from template.storage.checkpoints import About, Checkpoints, read_about, read_group
 from template.storage.inputs import kept_inputs
-from template.training.dataset import Dataset
 from template.training.inputs import located
 from template.training.learner import Learner
-from template.training.tokenizers import stored_tokenizer
 
 
 @dataclass(frozen=True)
 class Saved:
+    """A checkpoint, loaded into a learner."""
+
     about: About
     dataset: Dataset  # its held-out rows only
     learner: Learner

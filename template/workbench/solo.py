@@ -11,6 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 
+from template.data.dataset import Dataset
+from template.data.finding import find_data
 from template.errors import WaggleError
 from template.files import sole_use
 from template.report.journal import write_event
@@ -20,10 +22,9 @@ from template.spec import Spec
 from template.storage.blobs import Blobs
 from template.storage.checkpoints import About, Checkpoints, read_about, read_group
 from template.storage.inputs import keep_inputs
-from template.training.dataset import Dataset
-from template.training.inputs import find_data, pin
+from template.training.inputs import pin
 from template.training.job import inner_steps
-from template.training.ranks import make_learner
+from template.training.leader import make_learner
 from template.training.tuning import tune
 
 log = logging.getLogger(__name__)
@@ -36,8 +37,12 @@ def _finite(value: float) -> float:
 
 
 class Solo:
+    """A run on one machine, started or resumed in its folder."""
+
     def __init__(self, folder: Path, spec: Spec, dataset: Dataset, compute: Compute) -> None:
-        self._folder, self._spec, self._dataset = folder, spec, dataset
+        self._folder = folder
+        self._spec = spec
+        self._dataset = dataset
         self._checkpoints = Checkpoints(folder, compute.checkpoints)
         last = next(reversed(self._checkpoints.saved()), None)
         about = read_about(last) if last else About(spec=spec, round=0)
@@ -60,7 +65,9 @@ class Solo:
 
     def run(self, rounds: int | None, stopped: Callable[[], bool]) -> None:
         """Train `rounds` more, or to the spec's end. Once `stopped`, finish the step in hand and save."""
-        spec, steps, batch = self._spec, self._spec.inner.steps, self._spec.inner.batch
+        spec = self._spec
+        steps = self._spec.inner.steps
+        batch = self._spec.inner.batch
         last = spec.rounds if rounds is None else self._step // steps + rounds
         if self._step >= last * steps:
             log.info("The run's %d rounds are done. Pass --rounds to train on.", last)
@@ -93,16 +100,26 @@ class Solo:
 
     def _save(self, about: About) -> None:
         if not (self._checkpoints.folder / about.name).exists():
-            learner, weights = self._learner, self._learner.weights()
+            learner = self._learner
+            weights = self._learner.weights()
             _finite(float(weights.sum()))
             self._checkpoints.save(about, {"weights": learner.named(weights), "memory": learner.memory()})
 
 
 def train_solo(
-    folder: Path, spec: Spec, data: Path | None, rounds: int | None, compute: Compute, stopped: Callable[[], bool]
+    folder: Path,
+    spec: Spec,
+    data: Path | None,
+    rounds: int | None,
+    compute: Compute,
+    stopped: Callable[[], bool],
+    *,
+    own_process: bool = True,
 ) -> None:
+    """In another program's process, it leaves that program's logging as it is."""
     dataset = Dataset.open(find_data(spec, data, folder / "data"))
     spec = pin(spec, dataset)
     with sole_use(folder):
-        start_logging(folder)
+        if own_process:
+            start_logging(folder)
         Solo(folder, spec, dataset, compute).run(rounds, stopped)

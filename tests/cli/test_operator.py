@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 from template.chain.local.ledger import RAO
 from template.devnet.processes import reserved_port
-from template.node.doctor import Doctor
-from template.node.needs import Pace
+from template.operator.doctor import Doctor
+from template.operator.requirements import Pace
 from template.settings import Settings
 from tests.kit import local_chain
 
@@ -37,7 +37,7 @@ async def test_each_failure_says_its_fix(net, quick_spec, dataset, neuron_flags,
     net.local.hurries = False
     net.local.ledger.rules = net.local.ledger.rules.model_copy(update={"weights_version": 10**9})
     monkeypatch.setattr(Pace, "measure", lambda *_: Pace(step=100, row_loss=1))
-    monkeypatch.setattr("template.node.doctor.shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
+    monkeypatch.setattr("template.operator.doctor.shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
     for name, value in (minio.new_bucket() | {"BUCKET_URL": f"{minio.url}/other", "BUCKET_ALLOW": "127.0.0.1"}).items():
         monkeypatch.setenv(name, value)
     with reserved_port() as closed:

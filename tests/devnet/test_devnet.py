@@ -12,11 +12,11 @@ import psutil
 import pytest
 
 from template.chain.keys import throwaway_wallet, verify
-from template.node.audit import Audit
+from template.data.dataset import Dataset
+from template.operator.audit import Audit
 from template.protocol import Receipt, Seal, Tally, Verdict, digest_of
 from template.report.journal import read_receipts
 from template.settings import Compute
-from template.training.dataset import Dataset
 from template.workbench.export import export
 from template.workbench.saved import Saved
 from tests.kit import succeeded, waggle, wait_until

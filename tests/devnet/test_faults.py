@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from benchmarks.chaos import report, schedule
+from benchmarks.chaos import report, schedule, strays
 from template.devnet.faults import Fault, Harm, Point, Saboteur
 from template.devnet.plan import Plan
 from template.devnet.subnet import open_devnet
@@ -37,7 +37,17 @@ async def test_frozen_miners_and_a_killed_leader_leave_one_hash(tmp_path, quick_
 
 def test_a_seed_repeats_its_schedule():
     assert schedule(1, 32) == schedule(1, 32) != schedule(2, 32)
-    assert all(len(schedule(seed, 32)) >= 100 for seed in range(20))
+    assert all(sum(fault.harm is not Harm.LIE for fault in schedule(seed, 40)) >= 100 for seed in range(20))
+
+
+@pytest.mark.parametrize(
+    ("seals", "frozen_in", "split"),
+    [("aaaaaa", 0, False), ("abbaaa", 0, False), ("abbbaa", 0, True), ("abbbaa", 2, False), ("aaaaab", 0, True)],
+)
+def test_a_node_that_stays_on_another_seal_is_a_split(seals, frozen_in, split):
+    held = {number: {"one": "a", "two": "a", "odd": seal} for number, seal in enumerate(seals, 1)}
+    faults = [Fault(frozen_in, Point.SEALED, Harm.FREEZE, "odd", 3)]
+    assert strays(held, faults) == ({"odd"} if split else set())
 
 
 @pytest.mark.unhurried

@@ -7,10 +7,11 @@ from template.averaging.parts import Layout
 from template.averaging.state import State
 from template.devnet.strategies import STRATEGIES, noise, other_rows, poison, scaled
 from template.errors import Setback
-from template.incentive.judge import Case, Finding, Judge, Submission, _attempts, weigh
+from template.incentive.judge import Case, Judge, Submission
 from template.incentive.screen import Refusal
 from template.incentive.signals import Estimate, Signals
 from template.incentive.standings import Evidence, Standing, Standings
+from template.incentive.verdicts import Cohort, Finding, rosters, ruled, verdict_on_signals
 from template.metagraph import Neuron
 from template.protocol import Verdict
 from template.spec import load_spec
@@ -76,25 +77,26 @@ def test_a_reversed_update_is_left_out_at_random_weights_though_it_lowers_their_
 
 def test_clear_gain_and_work_do_not_merge_an_update_that_points_against_the_reference():
     signals = Signals(Estimate(0.1, 0.003), Estimate(30, 5))
-    findings = {uid: Finding(signals=signals, cosine=cosine) for uid, cosine in ((1, -0.5), (2, 0.5))}
-    weigh(findings, Estimate(0.1, 0.004), {1: 0.5, 2: 0.5})
-    assert [finding.verdict for finding in findings.values()] == [Verdict.HELD, Verdict.MERGED]
+    rulings = [verdict_on_signals(signals, cosine, Estimate(0.1, 0.004)) for cosine in (-0.5, 0.5)]
+    assert [ruling.verdict for ruling in rulings] == [Verdict.HELD, Verdict.MERGED]
 
 
 def test_lucky_work_does_not_merge_an_update_that_does_clear_harm():
-    findings = {
-        uid: Finding(signals=Signals(Estimate(g, 0.003), Estimate(16, 5))) for uid, g in ((1, -0.02), (2, -0.006))
-    }
-    weigh(findings, Estimate(-0.004, 0.004), {1: 0.5, 2: 0.5})
-    assert [finding.verdict for finding in findings.values()] == [Verdict.HELD, Verdict.MERGED]
+    signals = [Signals(Estimate(gain, 0.003), Estimate(16, 5)) for gain in (-0.02, -0.006)]
+    rulings = [verdict_on_signals(each, 0.0, Estimate(-0.004, 0.004)) for each in signals]
+    assert [ruling.verdict for ruling in rulings] == [Verdict.HELD, Verdict.MERGED]
 
 
 def test_before_anyone_is_proven_a_little_lucky_gain_does_not_merge_an_update():
-    findings = {1: Finding(convincing=True), 2: Finding(), 3: Finding()}
+    gains = {1: 0.1, 2: 0.02, 3: 0.02}
     works = {1: 1.0, 2: 0.0, 3: -2.0}
+    measured = {uid: Finding(signals=Signals(Estimate(gain, 0.003), Estimate(1, 5))) for uid, gain in gains.items()}
     standing = {uid: Standing(rounds=(Evidence(gain=0.5, work=work, error=0.6),)) for uid, work in works.items()}
-    assert {tuple(members) for members, _ in _attempts(findings, standing)} == {(1,)}
+    cohort = Cohort.of(Estimate(0.1, 0.004), measured.values(), standing.values())
+    findings = {uid: ruled(finding, standing[uid], cohort) for uid, finding in measured.items()}
+    assert {tuple(members) for members, _ in rosters(findings, standing, cohort)} == {(1,)}
     assert [finding.verdict for finding in findings.values()] == [Verdict.MERGED, Verdict.HELD, Verdict.NO_WORK]
+    assert all(finding.verdict is Verdict.MERGED for finding in measured.values())  # they were not changed
 
 
 @pytest.mark.parametrize("strategies", [[], [poison], [poison, noise]], ids=len)

@@ -7,7 +7,7 @@ import pytest
 from template.averaging.parts import Layout
 from template.incentive import blur
 from template.incentive.signals import Estimate, Probe, Signals, least_gain
-from template.node.audit import _agree
+from template.operator.audit import _agree
 from template.training.job import Job, train
 from tests.kit import make_learner
 

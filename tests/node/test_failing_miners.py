@@ -5,9 +5,10 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from neurons.validator import Validator
+from neurons.miner import join_as_miner
+from neurons.validator import ValidatorLoop
 from template.averaging.state import Step
-from template.devnet.cheats import BadReducer
+from template.devnet.cheats import LIES_FILE, BadReducerLoop
 from template.devnet.faults import Point
 from template.devnet.processes import reserved_port
 from tests.kit import until
@@ -28,15 +29,16 @@ async def test_a_miner_that_joins_during_an_all_reduce_is_merged_soon_and_distur
 
 async def test_nothing_waits_for_the_seal_that_can_be_done_before_it(net, quick_spec, dataset, monkeypatch):
     def holds_them():
-        parts = [digest for _, digest in net.neurons[4].node.server.served]  # the manifest, and each part once
+        parts = [digest for _, digest in net.nodes[4].server.served]  # the manifest, and each part once
         return len(parts) > len(set(parts)) and len(parts) - len(set(parts)) == 1 + len(net.rounds(3)[1]["reduced"])
 
-    class Waiting(Validator):
+    class Waiting(ValidatorLoop):
         async def score(self, round_, next_run):
-            await super().score(round_, next_run)
+            proposal = await super().score(round_, next_run)
             if round_.number == 2:
                 await until(holds_them, 60)
                 held.append(await self.node.chain.block() < round_.seal)
+            return proposal
 
     class CountedStep(Step):
         def __init__(self, before, outer, round_number):
@@ -44,16 +46,16 @@ async def test_nothing_waits_for_the_seal_that_can_be_done_before_it(net, quick_
             stepped.append(round_number)
 
     held, stepped = [], []
-    monkeypatch.setattr("template.node.follower.Step", CountedStep)
-    await net.begin(quick_spec, dataset, [1, 3, 4], rounds=2, kinds={1: Waiting})
-    swarm = net.neurons[1].node.swarm
+    monkeypatch.setattr("template.node.stepping.Step", CountedStep)
+    await net.begin(quick_spec, dataset, [1, 3, 4], rounds=2, kinds={1: Waiting.joined})
+    swarm = net.nodes[1].swarm
     swarm.fetch_first_part = AsyncMock(wraps=swarm.fetch_first_part)
     await net.finish()
     net.assert_one_hash()
     assert held == [True] and net.rounds(3)[2]["reduced"] == net.rounds(3)[1]["reduced"] != []
     assert stepped == [1, 1, 2, 2]  # the miners': the validator keeps the state that it sealed
     assert {call.args[0].uid for call in swarm.fetch_first_part.call_args_list} == {3, 4}
-    assert net.neurons[3].node.server.precedence is None
+    assert net.nodes[3].server.precedence is None
 
 
 async def test_miners_die_before_their_commit_after_it_and_while_reducing(net, quick_spec, dataset):
@@ -69,11 +71,15 @@ async def test_miners_die_before_their_commit_after_it_and_while_reducing(net, q
 
 
 async def test_a_lying_reducer_is_named_and_gets_no_more_parts(net, quick_spec, dataset, caplog):
-    await net.begin(quick_spec, dataset, [1, 3, 4], rounds=3, kinds={4: BadReducer})
+    async def lying(node):
+        return BadReducerLoop(await join_as_miner(node))
+
+    await net.begin(quick_spec, dataset, [1, 3, 4], rounds=3, kinds={4: lying})
     await net.finish()
     net.assert_one_hash()
     assert [reducers(net.seals()[number]) for number in (1, 2)] == [{3, 4}, {3}]
     assert any("UID 4 failed to send" in line and "wrong bytes" in line for line in caplog.messages)
+    assert set((net.folder / "w4" / LIES_FILE).read_text().split()) & set(net.seals()[1].parts)
 
 
 async def test_a_closed_port_makes_a_client_and_an_auxiliary_peer_reduces(net, quick_spec, dataset, caplog):
@@ -83,7 +89,7 @@ async def test_a_closed_port_makes_a_client_and_an_auxiliary_peer_reduces(net, q
         await net.finish()
     net.assert_one_hash()
     assert net.rounds(1)[2]["roster"] == [3, 4] and reducers(net.seals()[2]) == {3, 5}
-    assert net.rounds(5)[2]["reduced"] and net.neurons[5].follower.run.learner.optimizers[0].state == {}
+    assert net.rounds(5)[2]["reduced"] and net.head(5).run.learner.optimizers[0].state == {}
     assert f"127.0.0.1:{closed} closed, so this miner only calls out" in caplog.text
 
 

@@ -9,8 +9,8 @@ from neurons import validator
 from template.devnet.faults import Point
 from template.devnet.processes import reserved_port
 from template.errors import WaggleError
-from template.node.audit import Audit
 from template.node.node import start_node
+from template.operator.audit import Audit
 from template.report.journal import read_events
 from template.settings import Compute, Settings
 
@@ -34,7 +34,7 @@ async def test_the_second_takes_over_and_the_first_returns_a_thousand_blocks_lat
 async def test_a_seal_that_no_other_validator_got_costs_one_round_and_is_rolled_back(net, quick_spec, dataset):
     await net.begin(quick_spec, dataset, [1, 2, 3, 4], rounds=5)
     await net.at(2, Point.SEALED, lambda: net.daemon(2).suspend())
-    await net.until(lambda: net.neurons[3].follower.seal.round == 2)
+    await net.until(lambda: net.head(3).seal.round == 2)
     await net.kill(1)
     await net.kill(4)
     net.daemon(3).suspend()
@@ -86,7 +86,7 @@ async def test_a_wrong_average_is_called_out(net, quick_spec, dataset, monkeypat
     async def seal_round(follower, round_, run, entries, judgement, tally):
         if follower.node.me.uid == 1:
             judgement = replace(judgement, roster={uid: scale / 2 for uid, scale in judgement.roster.items()})
-        await honest(follower, round_, run, entries, judgement, tally)
+        return await honest(follower, round_, run, entries, judgement, tally)
 
     honest = validator.seal_round
     monkeypatch.setattr(validator, "seal_round", seal_round)
@@ -101,7 +101,7 @@ async def test_with_no_public_address_the_error_names_the_flag(net, neuron_flags
     del flags[(at := flags.index("--axon.external_ip")) : at + 2]
     async with start_node(Settings.parse(flags)) as node:
         with pytest.raises(WaggleError, match=r"--axon\.external_ip"):
-            await validator.Validator(node).run()
+            await validator.ValidatorLoop.joined(node)
 
 
 @pytest.mark.parametrize("commit_reveal", [False, True])

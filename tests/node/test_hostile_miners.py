@@ -7,20 +7,20 @@ from dataclasses import replace
 
 import pytest
 
-from neurons.miner import Miner
-from neurons.validator import Validator
+from neurons.miner import MinerLoop
+from neurons.validator import ValidatorLoop
 from template.cli import main
 from template.errors import WaggleError
 from template.node.node import start_node
-from template.node.succession import Succession
 from template.protocol import Commitment, Kind, Manifest, digest_of
 from template.report.journal import read_events, read_receipts
 from template.settings import Settings
 from template.training.job import train
+from template.validator.succession import Succession
 from tests.kit import local_chain
 
 
-class Hostile(Miner):
+class Hostile(MinerLoop):
     """Breaks the protocol in another way in each round."""
 
     async def commit(self, round_, update):
@@ -63,7 +63,7 @@ class Hostile(Miner):
             self.node.blobs.put(blob, "round-00000099")
 
 
-class Watched(Miner):
+class Watched(MinerLoop):
     """Notes whether any of its update could be fetched before the commit deadline."""
 
     early = False
@@ -90,7 +90,7 @@ def sign(spec_file, data_folder, wallet_folder, monkeypatch):
 async def test_a_bad_message_costs_its_sender_the_round_and_nothing_else(wallets, neuron_flags, sign, tmp_path):
     async def live(name, make, *flags):
         async with start_node(Settings.parse([*neuron_flags(local, name), "--neuron.last_round=10", *flags])) as node:
-            await (neuron := make(node)).run()
+            await (neuron := await make(node)).run()
             return neuron
 
     def quick(job):
@@ -99,7 +99,9 @@ async def test_a_bad_message_costs_its_sender_the_round_and_nothing_else(wallets
     async with local_chain(wallets[:5], block_time=4) as local:
         local.quorum = 3
         _, honest, _ = await asyncio.gather(
-            live("w1", Validator, *sign("w0")), live("w2", Watched), live("w3", lambda node: Hostile(node, quick))
+            live("w1", ValidatorLoop.joined, *sign("w0")),
+            live("w2", Watched.joined),
+            live("w3", lambda node: Hostile.joined(node, quick)),
         )
     receipts = list(read_receipts(tmp_path / "w1"))
     expected = [

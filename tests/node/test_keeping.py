@@ -6,25 +6,28 @@ import torch
 
 from template.chain.keys import verify
 from template.devnet.faults import Point
-from template.node.audit import Audit
-from template.node.keeper import Keeper
+from template.node.head import Head
+from template.node.retention import Retention
+from template.operator.audit import Audit
 from template.protocol import Receipt, Request, Status, digest_of
 from template.settings import Compute
 from template.storage.checkpoints import Checkpoints, read_about, read_group
 
 
 async def test_the_best_weights_wait_for_the_next_checkpoint_and_are_not_lost(tmp_path, spec):
-    keeper = Keeper(SimpleNamespace(folder=tmp_path, settings=SimpleNamespace(checkpoints="all"), mirror=None), True)
+    retention = Retention(
+        SimpleNamespace(folder=tmp_path, settings=SimpleNamespace(checkpoints="all"), mirror=None), True
+    )
     run = SimpleNamespace(spec=spec.changed(save_every=4), learner=SimpleNamespace(named=lambda flat: {"all": flat}))
     checkpoints, written = Checkpoints(tmp_path), []
     for number, loss in enumerate([5.0, 3.0, 4.0, 3.5, 3.2, 2.0, 2.5], 1):
         weights = torch.full((2,), loss)
         seal = SimpleNamespace(round=number)
         state = SimpleNamespace(hash=digest_of(bytes(number)), weights=weights, momentum=-weights)
-        await keeper.finished(run, seal, state, loss)
+        await retention.finished(Head(run, seal, state, None), loss)
         written.append([read_about(path).round for path in checkpoints.saved()])
     assert written == [[]] * 3 + [[2, 4]] * 4
-    keeper.save(run, seal, state)
+    retention.save(Head(run, seal, state, None))
     assert [read_group(path, "weights")["all"][0] for path in (checkpoints.best, checkpoints.latest)] == [2.0, 2.5]
 
 
@@ -53,7 +56,7 @@ async def test_a_restart_replays_from_its_own_disk_and_an_audit_in_fp32_passes_f
 async def test_a_node_of_the_first_release_is_sent_a_receipt_that_it_can_read(net, quick_spec, dataset):
     await net.begin(quick_spec, dataset, [1, 3], rounds=1)
     await net.finish()
-    request, server = Request(receipt=(1, 3)), net.neurons[1].node.server
+    request, server = Request(receipt=(1, 3)), net.nodes[1].server
     status, body = await server.answer("anyone", request)
     first, latest = Receipt.decode(body).verified(verify, net.wallets[1].hotkey), net.receipts(3)[1]
     assert status is Status.OK and b"precision" not in body and b"receipt_version" not in request.encode()

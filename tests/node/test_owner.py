@@ -8,7 +8,7 @@ import torch
 
 from template.errors import BadMessage
 from template.node.charter import TooOld, checked_charter
-from template.node.owner import sign_charter
+from template.operator.owner import sign_charter
 from template.storage.checkpoints import Checkpoints, read_about, read_group
 from tests.kit import TINY_SPEC, succeeded, waggle
 
@@ -28,15 +28,15 @@ async def test_a_run_is_amended_ended_and_followed_by_one_from_its_weights(
 
     await net.begin(quick_spec, dataset, [1, 3], rounds=10**6, flags={1: ["--neuron.checkpoints=all"]})
     await net.until(lambda: net.rounds(3))
-    miner, first = net.neurons[3], net.neurons[3].follower.run.digest
+    miner, first = net.neurons[3], net.head(3).run.digest
     (net.folder / "amended.toml").write_text(TINY_SPEC.replace("steps = 12", "steps = 5") + "[timing]\ntrain = 16\n")
     await owner("amend", "amended.toml")
     await net.until(lambda: miner.receipts[-1].rows == 5 * 8)
-    assert miner.receipts[-1].run == first and miner.follower.calendar.timing.train == 16
+    assert miner.receipts[-1].run == first and miner.follower.head.calendar.timing.train == 16
 
     await owner("end")
-    await net.until(lambda: miner.follower.run.charter.ends and net.local.ledger.slots[1].weights == ((0, 65535),))
-    ended = miner.follower.state.weights
+    await net.until(lambda: miner.follower.head.run.charter.ends and net.local.ledger.slots[1].weights == ((0, 65535),))
+    ended = miner.follower.head.state.weights
 
     (net.folder / "next.toml").write_text(
         TINY_SPEC.replace('"tiny"', '"next"').replace("rounds = 8", "rounds = 8\nsave_every = 1")
@@ -44,7 +44,7 @@ async def test_a_run_is_amended_ended_and_followed_by_one_from_its_weights(
     await owner("start", "next.toml", "--data", data_folder, "--from-state", "latest")
     await net.until(lambda: miner.receipts[-1].run != first)
     start = next(path for path in Checkpoints(net.folder / "w1").saved() if read_about(path).spec.name == "next")
-    assert torch.equal(miner.follower.run.learner.flat(read_group(start, "weights")), ended)
+    assert torch.equal(miner.follower.head.run.learner.flat(read_group(start, "weights")), ended)
     both = net.rounds(1).keys() & net.rounds(3).keys()
     assert all(net.rounds(1)[number]["state_hash"] == net.rounds(3)[number]["state_hash"] for number in both)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from template.node.audit import Audit
+from template.operator.audit import Audit
 from template.settings import Compute
 
 

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import safetensors.torch
 import torch
 
-from template.node.keeper import Keeper
+from template.node.head import Head
+from template.node.retention import Retention
 from template.process import run_until_stopped
 from template.storage.checkpoints import Checkpoints, read_about
 from tests.kit import DIGEST, until
@@ -45,13 +46,15 @@ async def test_a_stop_during_a_save_waits_for_it_and_keeps_the_loss(tmp_path, sp
 
     saves, save_file = [], safetensors.torch.save_file
     monkeypatch.setattr(safetensors.torch, "save_file", save_slowly)
-    keeper = Keeper(SimpleNamespace(folder=tmp_path, settings=SimpleNamespace(checkpoints="all")), validating=False)
+    retention = Retention(
+        SimpleNamespace(folder=tmp_path, settings=SimpleNamespace(checkpoints="all")), validating=False
+    )
     run = SimpleNamespace(spec=spec.changed(save_every=1), learner=SimpleNamespace(named=lambda flat: {"all": flat}))
     seal, state = SimpleNamespace(round=1), SimpleNamespace(hash=DIGEST, weights=torch.ones(2), momentum=torch.ones(2))
-    finishing = asyncio.create_task(keeper.finished(run, seal, state, 1.5))
+    finishing = asyncio.create_task(retention.finished(Head(run, seal, state, None), 1.5))
     await until(lambda: saves)
     finishing.cancel()
     await asyncio.wait([finishing])
-    keeper.save(run, seal, state)
+    retention.save(Head(run, seal, state, None))
     assert saves == ["begun", "ended"] * 2
     assert read_about(Checkpoints(tmp_path).best).loss == 1.5

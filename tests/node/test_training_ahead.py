@@ -4,8 +4,9 @@ import asyncio
 from dataclasses import replace
 from types import SimpleNamespace
 
-from neurons.miner import Miner
-from template.node.work import HeadStart
+from neurons.miner import MinerLoop
+from neurons.validator import ValidatorLoop
+from template.miner.ahead import follows_on
 from template.training.job import train
 from tests.kit import wait_until
 
@@ -24,19 +25,27 @@ async def test_it_takes_ahead_just_the_steps_that_did_not_fit(net, quick_spec, d
         head_starts.append(job.head_start.rows if job.head_start else 0)
         left = iter([False] * 3)
         update = train(replace(job, out_of_time=lambda: next(left, True)))
-        loop.call_soon_threadsafe(run_to, net.neurons[3].follower.calendar.round(job.round).stop)
+        loop.call_soon_threadsafe(run_to, net.head(3).calendar.round(job.round).stop)
         wait_until(job.out_of_time)
         return update
 
-    class Slow(Miner):
+    class Prompt(ValidatorLoop):
+        async def train_reference(self, round_):
+            reference = await super().train_reference(round_)
+            has_reference.add(round_.number)
+            return reference
+
+    class Slow(MinerLoop):
         async def train(self, round_):
-            await net.until(lambda: getattr(net.neurons[1].trainer._job, "round", 0) == round_.number)
+            await net.until(lambda: round_.number in has_reference)
             if self.trainer._ahead:
-                await self.trainer._ahead[1]
+                await self.trainer._ahead._task
             playing[0] = round_.number
             return await super().train(round_)
 
-    await net.begin(quick_spec, dataset, [1, 3], rounds=3, kinds={3: lambda node: Slow(node, slow)})
+    has_reference = set()
+    kinds = {1: Prompt.joined, 3: lambda node: Slow.joined(node, slow)}
+    await net.begin(quick_spec, dataset, [1, 3], rounds=3, kinds=kinds)
     await net.finish()
     net.assert_one_hash()
     assert head_starts == [0, 16, 16] and [receipt.rows for receipt in net.receipts(3).values()] == [32, 48, 48]
@@ -45,8 +54,9 @@ async def test_it_takes_ahead_just_the_steps_that_did_not_fit(net, quick_spec, d
 
 def test_a_head_start_is_dropped_after_a_rollback_a_catch_up_or_a_new_charter():
     def holds(digest, parent, run):
-        return head.holds(SimpleNamespace(run=run, seal=SimpleNamespace(digest=digest, parent=parent)))
+        return follows_on(began, SimpleNamespace(run=run, seal=SimpleNamespace(digest=digest, parent=parent)))
 
-    head = HeadStart(None, run := object(), SimpleNamespace(digest="b"), 1)
+    run = object()
+    began = SimpleNamespace(run=run, seal=SimpleNamespace(digest="b"))
     assert holds("b", "a", run) and holds("c", "b", run)
     assert not (holds("other b", "a", run) or holds("d", "c", run) or holds("c", "b", object()))

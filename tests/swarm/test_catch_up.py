@@ -11,7 +11,7 @@ from template.averaging.parts import Layout
 from template.averaging.state import State
 from template.errors import Setback
 from template.node.anchors import HELD, lend_state
-from template.node.states import CatchUp, store_state
+from template.node.catching_up import CatchUp, store_state
 from template.protocol import Member, Peer, Seal
 from template.spec import Codecs
 from template.storage.blobs import PUBLIC, round_shelf, step_shelf

@@ -9,10 +9,10 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import masking_utils
 
+from template.data.shards import STARTS, TRAINED, Row
 from template.training import attention
 from template.training.batches import collate
 from template.training.model import build_model
-from template.training.shards import STARTS, TRAINED, Row
 from tests.kit import make_learner
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.3}

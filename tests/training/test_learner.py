@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from template.data.shards import STARTS, TRAINED, Row
 from template.errors import WaggleError
 from template.spec import load_spec
 from template.training.job import Job, train
 from template.training.model import _from_scratch
 from template.training.optimizers import Muon, learning_rate
-from template.training.shards import STARTS, TRAINED, Row
 from tests.kit import make_learner
 
 

@@ -34,7 +34,7 @@ def test_every_kind_of_head_gives_the_loss_of_transformers(spec, dataset, archit
     row = next(row for row in dataset.rows(dataset.draw(20)) if row.targets == len(row) - 1)
     tokens = torch.tensor(row.tokens)[None].long()
     assert learner.losses([row]).mean == pytest.approx(learner.model(tokens, labels=tokens).loss.item(), rel=1e-5)
-    assert learner._plain_head == fused
+    assert learner._losses_of.fused == fused
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])

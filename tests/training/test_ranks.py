@@ -10,9 +10,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from template.data.dataset import Dataset
 from template.devnet.processes import reserved_port
 from template.spec import load_spec
-from template.training.dataset import Dataset
 from template.training.model import build_model
 from template.training.own_rows import OwnRows
 from tests.kit import TINY_SPEC, succeeded
@@ -52,11 +52,23 @@ def test_they_start_step_and_measure_as_one_learner_does(outcome, case):
 def test_each_matrix_is_orthogonalised_on_one_rank_only(outcome):
     results, ranks = outcome
     counts = [rank["orthogonalised"] for rank in ranks]
-    assert min(counts) > 0 and sum(counts) == sum(found["matrices"] for found in results.values())
+    assert min(counts) > 0 and sum(counts) == sum(results[case]["matrices"] for case in CASES)
 
 
 def test_a_rank_builds_only_its_share_and_no_weights_go_in_a_pickle(outcome):
     assert all(0.2 < rank["most_built"] < 0.4 and rank["largest_call"] < 50_000 for rank in outcome[1])  # of 465 kB
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_what_a_strategy_changes_on_rank_0_holds_on_every_rank(outcome, parallel):
+    found = outcome[0][parallel]
+    assert found["old_example"] < 1e-2 and found["other_settings"] < 1e-2
+    assert found["edited_weights"] < 1e-2 if parallel == "ddp" else "learner.load()" in found["edited_weights"]
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_the_old_learner_works_until_the_next_takes_its_place(outcome, parallel):
+    assert outcome[0][parallel]["amendment"] < 1e-4
 
 
 def test_files_that_transformers_must_convert_are_loaded_whole(pretrained, answers_folder, monkeypatch, caplog):

@@ -4,22 +4,28 @@ import json
 import os
 import pickle
 import sys
+import threading
 from pathlib import Path
 
+import pytest
 import torch
 
+from template.data.dataset import Dataset
+from template.errors import WaggleError
 from template.settings import Compute
 from template.spec import load_spec
-from template.training import optimizers, own_rows, ranks
-from template.training.dataset import Dataset
+from template.training import leader as leaders
+from template.training import optimizers, own_rows
 from template.training.learner import Learner
+from template.training.ownership import LearnerOwner
 
+counting = True
 seen = {"orthogonalised": 0, "most_built": 0.0, "largest_call": 0}
-orthogonalize, shard, relay = optimizers.orthogonalize, own_rows.OwnRows.shard, ranks._relay
+orthogonalize, shard, relay = optimizers.orthogonalize, own_rows.OwnRows.shard, leaders._relay
 
 
 def counted(matrices):
-    seen["orthogonalised"] += len(matrices)
+    seen["orthogonalised"] += len(matrices) * counting
     return orthogonalize(matrices)
 
 
@@ -35,11 +41,15 @@ def weighed(own, model, mesh):
 
 def measured(call=None):
     seen["largest_call"] = max(seen["largest_call"], len(pickle.dumps(call)))
-    return relay(call)
+    global counting
+    call = relay(call)
+    if call and call[0] == "build":
+        counting = call[1].name != "changed"
+    return call
 
 
 def compare(spec, dataset, compute):
-    plain, leader = Learner(spec, dataset.index, compute), ranks.make_learner(spec, dataset.index, compute)
+    plain, leader = Learner(spec, dataset.index, compute), leaders.make_learner(spec, dataset.index, compute)
     start, found = plain.weights(), {}
     found["same_start"] = torch.equal(leader.weights(), start)
     found["blocks_to_compile"] = len(leader._compiler._unwrapped)
@@ -59,10 +69,59 @@ def compare(spec, dataset, compute):
     return found | {"matrices": 2 * sum(len(each.param_groups[0]["params"]) for each in muon)}
 
 
-if __name__ == "__main__":
-    optimizers.orthogonalize, own_rows.OwnRows.shard, ranks._relay = counted, weighed, measured
+def old_example(learner):
+    learner.optimizers = [torch.optim.NAdam(learner.parameters.values(), betas=(0.9, 0.95))]
+
+
+def other_settings(learner):
+    learner.optimizers[0].param_groups[0]["weight_decay"] = 20.0
+    learner.spec = learner.spec.changed(inner={"lr": learner.spec.inner.lr / 2})
+
+
+@torch.no_grad()
+def edited_weights(learner):
+    next(iter(learner.parameters.values())).mul_(0.5)
+
+
+def under_a_strategy(change, owner, spec, dataset, compute):
+    """How far the ranks end from one learner, when a strategy changes rank 0's learner alone."""
+    learners = Learner(spec, dataset.index, compute), owner.replace(spec, dataset.index)
+    start = learners[0].weights()
     try:
-        with ranks.leading(Compute.parse(["--neuron.device=cpu"])):
+        for learner in learners:
+            change(learner)
+            for number in range(3):
+                learner.step(dataset.rows(dataset.draw(6, number)), number)
+    except WaggleError as error:
+        return str(error)
+    plain, ranked = (learner.weights() for learner in learners)
+    return float((ranked - plain).norm() / (plain - start).norm())
+
+
+def across_an_amendment(owner, spec, dataset, compute):
+    """A validator looks at the next run, scores on under the old one, and then takes the next."""
+    rows = dataset.rows(dataset.draw(6))
+    amended = spec.changed(seed=spec.seed + 1)
+    old = owner.replace(spec, dataset.index)
+    preview = owner.preview(amended, dataset.index)
+    errors = [old.losses(rows).mean - Learner(spec, dataset.index, compute).losses(rows).mean]
+    errors.append(owner.replace(amended, dataset.index).losses(rows).mean - preview.losses(rows).mean)
+    with pytest.raises(RuntimeError, match="replaced"):  # and not a wait for ever
+        old.losses(rows)
+    return max(map(abs, errors))
+
+
+def changes(spec, dataset, compute):
+    owner = LearnerOwner(compute, threading.Event())
+    strategies = (old_example, other_settings, edited_weights)
+    found = {change.__name__: under_a_strategy(change, owner, spec, dataset, compute) for change in strategies}
+    return found | {"amendment": across_an_amendment(owner, spec, dataset, compute)}
+
+
+if __name__ == "__main__":
+    optimizers.orthogonalize, own_rows.OwnRows.shard, leaders._relay = counted, weighed, measured
+    try:
+        with leaders.leading(Compute.parse(["--neuron.device=cpu"])):
             results = {}
             for case in sys.argv[2:]:
                 name, parallel = case.split(":")
@@ -70,6 +129,11 @@ if __name__ == "__main__":
                     ["--neuron.device=cpu", "--neuron.micro_batch=2", "--neuron.parallel", parallel]
                 )
                 results[case] = compare(load_spec(name), Dataset.open(Path(sys.argv[1])), compute)
+            for parallel in ("ddp", "fsdp"):
+                compute = compute.model_copy(update={"parallel": parallel})
+                results[parallel] = changes(
+                    load_spec("scratch.toml").changed(name="changed"), Dataset.open(Path(sys.argv[1])), compute
+                )
             Path("results.json").write_text(json.dumps(results))
     finally:
         Path(f"rank-{os.environ['RANK']}.json").write_text(json.dumps(seen))

@@ -8,14 +8,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from template.data.dataset import Dataset
+from template.data.shards import TRAINED
 from template.devnet.processes import reserved_port
 from template.errors import WaggleError
 from template.report.journal import read_events
 from template.settings import Compute
 from template.spec import load_spec
 from template.storage.checkpoints import About, Checkpoints, read_about, read_group
-from template.training.dataset import Dataset
-from template.training.shards import TRAINED
 from template.workbench.solo import train_solo
 from tests.kit import TINY_SPEC, succeeded, waggle, wait_until
 from tests.pretrained import lora_spec

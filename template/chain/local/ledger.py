@@ -26,6 +26,8 @@ def _require(condition: object, error: str) -> None:
 
 
 class Rules(BaseModel, frozen=True):
+    """The subnet's hyperparameters, and how the local chain keeps time."""
+
     netuid: int = 1
     block_time: float = 12.0
     finality_lag: int = 2
@@ -157,7 +159,8 @@ class Ledger:
         uid = self.uid_of(hotkey, "AccountNotAllowedCommit")
         sizes = [len(value) // 2 - 1 for entry in info["fields"] for value in entry.values()]
         _require(all(size <= COMMITMENT_FIELD for size in sizes), "BadEncoding: a raw field holds at most 128 bytes")
-        epoch, (last_epoch, used) = self.head // self.rules.tempo, self.slots[uid].space_used
+        epoch = self.head // self.rules.tempo
+        last_epoch, used = self.slots[uid].space_used
         used = used * (epoch == last_epoch) + max(COMMITMENT_FLOOR, sum(sizes))
         _require(used <= self.rules.commitment_space, "SpaceLimitExceeded")
         self.change(uid, commitment={"deposit": 0, "block": self.head, "info": info}, space_used=(epoch, used))

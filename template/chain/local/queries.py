@@ -8,7 +8,8 @@ GENESIS_MS = 1_700_000_000_000
 
 
 def query(ledger: Ledger, name: str, params: list[Any], block_hash: str | None) -> Any:
-    (block, slots), rules = ledger.at(block_hash), ledger.rules
+    block, slots = ledger.at(block_hash)
+    rules = ledger.rules
     if name == "Uids":
         return next((uid for uid, slot in enumerate(slots) if slot.hotkey == params[1]), None)
     values = {
@@ -44,7 +45,8 @@ def query_map(ledger: Ledger, name: str, params: list[Any], block_hash: str | No
 def runtime_call(ledger: Ledger, name: str, params: list[Any], block_hash: str | None) -> dict[str, Any] | None:
     if name != "get_metagraph":
         raise Rejected(f"MethodNotFound: the local chain has no {name}")
-    (block, slots), rules = ledger.at(block_hash), ledger.rules
+    block, slots = ledger.at(block_hash)
+    rules = ledger.rules
     if params != [rules.netuid]:
         return None
     return {

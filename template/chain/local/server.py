@@ -51,7 +51,8 @@ class LocalChain:
 
     def make_block(self) -> None:
         self.ledger.open_block()
-        pool, self._pool = self._pool, []
+        pool = self._pool
+        self._pool = []
         for extrinsic, outcome in pool:
             error = None
             try:
@@ -67,9 +68,17 @@ class LocalChain:
         self._next_block.set()
         self._next_block = asyncio.Event()
 
+    def expect_clients(self, count: int) -> None:
+        """Blocks take their full time until that many have connected."""
+        self.quorum = count
+
+    def allow_hurrying(self, allowed: bool) -> None:
+        self.hurries = allowed
+
     def stall(self, seconds: float) -> None:
         """Make no block for a while. The connections that are open stay open, and are never answered again."""
-        self._silenced, self._stalled_until = set(self.clients), time.monotonic() + seconds
+        self._silenced = set(self.clients)
+        self._stalled_until = time.monotonic() + seconds
 
     async def _keep_time(self) -> None:
         while True:

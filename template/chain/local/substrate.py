@@ -17,6 +17,8 @@ SCHEME = "devnet://"
 
 
 class LocalSubstrate:
+    """What the SDK talks to in place of a live node: a client of the devnet's chain."""
+
     _socket: ClientConnection
 
     def __init__(self, endpoint: str) -> None:

@@ -1,0 +1,96 @@
+"""What each benchmark must get right, and the bars that `--check` holds it to. docs/benchmarks.md explains the keys."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+NEVER_PAID = (
+    *("noise", "replay", "copy", "other-rows", "gradient", "overclaim", "bigram"),
+    *("nan", "huge", "poison", "turncoat", "impostor", "withhold"),
+)
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The range of one figure. In `key`, a dot goes into a group of figures, and `*` is each one there."""
+
+    key: str
+    least: float = -math.inf
+    most: float = math.inf
+
+    def misses(self, figures: Mapping[str, Any]) -> Iterator[str]:
+        group, _, name = self.key.rpartition(".")
+        found = figures.get(group, {}) if group else figures
+        for each in found if name == "*" and found else [name]:
+            label = f"{group}.{each}" if group else each
+            if (value := found.get(each)) is None:
+                yield f"{label} was not measured"
+            elif not self.least <= value <= self.most:  # which NaN fails too
+                bound = f"at least {self.least}" if self.most == math.inf else f"at most {self.most}"
+                yield f"{label} is {value:.4g}, and must be {bound}"
+
+
+@dataclass(frozen=True)
+class Standard:
+    """A figure outside `answers` means that the product did something wrong. One outside `bars` means it did poorly."""
+
+    answers: Sequence[Limit] = ()
+    bars: Sequence[Limit] = ()
+
+    def failures(self, figures: Mapping[str, Any], *, check: bool) -> list[str]:
+        wrong = [f"Wrong answer: {miss}" for limit in self.answers for miss in limit.misses(figures)]
+        missed = [f"Missed bar: {miss}" for limit in self.bars for miss in limit.misses(figures)]
+        return wrong + missed if check else wrong
+
+
+CONVERGENCE = Standard(
+    answers=[Limit(loss, most=1e3) for loss in ("solo", "swarm", "ddp")], bars=[Limit("gap_closed", least=0.65)]
+)
+CHAOS = Standard(
+    answers=[Limit(key, most=0) for key in ("splits", "hangs", "crashes", "diverged")],
+    bars=[Limit("faults", least=100), Limit("rounds_lost_otherwise", most=0), Limit("memory_growth", most=1.2)],
+)
+# The next four check their answers as they go, and end there.
+ALLREDUCE = Standard(
+    bars=[
+        Limit("cpu_ratio", most=0.5),
+        Limit("bytes_ratio", most=0.34),
+        Limit("bytes_ratio_topk", most=0.1),
+        Limit("link_ratio", most=1.5),
+    ]
+)
+SCALE = Standard(
+    bars=[Limit("traffic_growth", most=1.2), Limit("time_growth", most=12), Limit("validator_memory_growth", most=1.3)]
+)
+INNER = Standard(bars=[Limit("speed_ratio", least=1.0), Limit("memory_ratio", most=1.0)])
+UTILISATION = Standard(bars=[Limit("training_share", least=0.95)])
+
+
+def for_cheats(*, lora: bool) -> Standard:
+    return Standard(
+        answers=[Limit("harmful_merged", most=0), *(Limit(f"pay.{name}", most=0) for name in NEVER_PAID)],
+        bars=[
+            Limit("pay_per_flop.*", most=1.1),
+            Limit("honest_refused", most=0.02),
+            Limit("newcomer_rounds", most=8 if lora else 3),
+            Limit("agreement", least=0.9),
+        ],
+    )
+
+
+def for_gpu(device: str) -> Standard:
+    """`device` is its name. Speed has bars only on a GPU, and seconds only on an H100."""
+    bars = [
+        Limit("bus_ratio", most=1.5),
+        Limit("host_waits", most=1),
+        Limit("graph_breaks", most=0),
+        Limit("screen_overhead", most=1.25),
+        Limit("signal_drift", most=0.2),
+        Limit("stored_ratio", most=0.25),
+    ]
+    if "CPU" not in device:
+        bars += [Limit("mfu", least=0.4), Limit("speed_ratio", least=1.1)]
+    if "H100" in device:
+        bars += [Limit("screen_seconds", most=4), Limit("sync_seconds", most=10)]
+    return Standard(answers=[Limit("same_bytes", least=True), Limit("inner.same_losses", least=True)], bars=bars)

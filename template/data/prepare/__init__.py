@@ -1,0 +1,3 @@
+"""Turning a user's files into shuffled token shards."""
+
+__all__: list[str] = []  # private

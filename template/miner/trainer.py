@@ -1,0 +1,81 @@
+"""A miner's training in each round: the batch that it takes, and the steps that it takes ahead."""
+
+import asyncio
+
+from template.consensus import Round
+from template.miner.ahead import TrainingAhead, steps_to_take_ahead
+from template.miner.pacing import Pacer
+from template.node.follower import Follower
+from template.node.run import Run
+from template.node.training_phase import train_until_deadline
+from template.protocol import Receipt
+from template.training.job import Job, Strategy, Update
+from template.training.tuning import made_up_rows, rehearse
+
+TIMED_PASSES = 4  # of each rank, at most, in the step by which a miner first times itself
+
+
+class Trainer:
+    """Runs a miner's strategy. It fits the batch to the round's time, and takes ahead the steps that do not fit."""
+
+    def __init__(self, follower: Follower, strategy: Strategy) -> None:
+        self._follower = follower
+        self._strategy = strategy
+        self._chain = follower.node.chain
+        self._pace: tuple[Run, Pacer] | None = None
+        self._next: tuple[Job, int] | None = None  # the last job, and the steps to take ahead after it
+        self._ahead: TrainingAhead | None = None
+        follower.before_a_new_learner(self._stop_ahead)
+
+    async def pacer(self) -> Pacer:
+        """That of the run in force. The first time, it times a step."""
+        run = self._follower.head.run
+        if self._pace is None or self._pace[0] is not run:
+            learner = run.learner
+            data = run.dataset.index
+            count = min(run.spec.inner.batch, TIMED_PASSES * learner.micro_batch * learner.ranks)
+            seconds = await asyncio.to_thread(rehearse, learner, made_up_rows(data, count, data.max_length))
+            await asyncio.to_thread(learner.rest)
+            self._pace = run, Pacer(run.spec.inner, count, seconds)
+        return self._pace[1]
+
+    async def _paced_batch(self, round_: Round) -> int:
+        learner = self._follower.head.run.learner
+        pacer = await self.pacer()
+        seconds = (round_.stop - await self._chain.block()) * self._chain.block_time
+        return pacer.batch(seconds, learner.micro_batch * learner.ranks)
+
+    async def train(self, round_: Round, name: str, batch: int | None, receipt: Receipt | None = None) -> Update:
+        """Run the strategy on the rows that belong to `name`. Raises Setback if the training phase is over.
+
+        With no `batch`, it takes the largest that there is time for.
+        """
+        ahead = await self._stop_ahead()
+        start = ahead.head_start(round_) if ahead else None
+        head = self._follower.head
+        inner = head.run.spec.inner
+        paced = batch is None
+        if batch is None:  # steps that were taken ahead go on as they began
+            batch = inner.batch if start else await self._paced_batch(round_)
+        trained = await train_until_deadline(
+            self._chain, head, round_, self._strategy, name=name, batch=batch, receipt=receipt, head_start=start
+        )
+        if paced:
+            (await self.pacer()).observe(trained.update.rows - (start.rows if start else 0), trained.seconds)
+        can_shrink = paced and batch > inner.batch  # then the next batch is smaller, and nothing is taken ahead
+        steps = 0 if can_shrink else steps_to_take_ahead(trained, inner.steps)
+        self._next = (trained.job, steps) if steps > 0 else None
+        return trained.update
+
+    def go_on(self, update: Update) -> None:
+        """Start on the next round's rows if that is needed, from the weights that `update` has reached."""
+        if self._next is not None:
+            job, steps = self._next
+            self._ahead = TrainingAhead(self._follower, self._strategy, job, update, steps)
+
+    async def _stop_ahead(self) -> TrainingAhead | None:
+        ahead = self._ahead
+        self._ahead = None
+        if ahead is not None:
+            await ahead.stop()
+        return ahead

@@ -1,0 +1,198 @@
+"""`waggle doctor`: all that can be checked before a registration is paid for."""
+
+import asyncio
+import secrets
+import shutil
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Literal
+
+import psutil
+from rich.filesize import decimal
+
+from template import __version__, consensus
+from template.averaging.state import BYTES_PER_VALUE
+from template.chain.client import Chain
+from template.chain.keys import open_wallet
+from template.errors import BadMessage, Setback, WaggleError
+from template.node.placing import settle_in
+from template.operator.enquiry import Visit
+from template.operator.requirements import STATES_HELD, Pace, disk_bytes
+from template.protocol import Request
+from template.settings import Settings, host_of
+from template.storage.bucket import Bucket
+from template.storage.web import Web
+from template.training.devices import device_name
+from template.training.inputs import located
+from template.training.learner import Learner
+
+Outcome = Literal["ok", "todo", "warn", "fail", "skip"]
+Found = tuple[Outcome, str]
+
+
+@dataclass(frozen=True)
+class Check:
+    """One line of the doctor's report."""
+
+    name: str
+    outcome: Outcome
+    detail: str  # with the fix, unless all is well
+
+
+class Doctor:
+    """A check that raises has failed, and those that need it are skipped."""
+
+    def __init__(self, settings: Settings, validating: bool) -> None:
+        self._settings = settings
+        self._validating = validating
+        self._stack = AsyncExitStack()
+
+    async def examine(self, tell: Callable[[Check], None]) -> list[Check]:
+        order: list[tuple[str, tuple[str, ...], Callable[[], Awaitable[Found]]]] = [
+            ("wallet", (), self._wallet),
+            ("chain", (), self._chain),
+            ("registration", ("wallet", "chain"), self._registration),
+            ("version", ("chain",), self._version),
+            ("spec", ("chain",), self._spec),
+            ("model", ("spec",), self._model),
+            ("deadline", ("model",), self._deadline),
+            ("disk", ("model",), self._disk),
+            ("port", ("chain",), self._port),
+            ("bucket", (), self._bucket),
+        ]
+        checks: dict[str, Check] = {}
+        async with self._stack:
+            for name, needs, check in order:
+                lacking = [need for need in needs if checks[need].outcome in ("fail", "skip")]
+                try:
+                    found: Found = ("skip", f"It needs the {lacking[0]} check to pass.") if lacking else await check()
+                except (WaggleError, OSError) as error:
+                    found = "fail", str(error)
+                tell(checks.setdefault(name, Check(name, *found)))
+        return list(checks.values())
+
+    async def _wallet(self) -> Found:
+        self._hotkey = open_wallet(self._settings).hotkey
+        return "ok", f"The hotkey is {self._hotkey}."
+
+    async def _chain(self) -> Found:
+        endpoint = self._settings.endpoint
+        netuid = self._settings.netuid
+        self._client = await self._stack.enter_async_context(Chain.connect(endpoint, netuid))
+        self._graph = await self._client.metagraph()
+        return "ok", f"{host_of(endpoint)} is at block {self._graph.block}, with {len(self._graph.neurons)} UIDs."
+
+    async def _registration(self) -> Found:
+        if (me := self._graph.find(self._hotkey)) is None:
+            cost = await self._client.registration_cost()
+            stake = " A validator needs stake too." * self._validating
+            return "todo", f"It has no UID yet. `waggle register` buys one for {cost:g} TAO.{stake}"
+        if self._validating and not me.permit:
+            return "fail", f"UID {me.uid} has no validator permit. Add stake, and wait for the next epoch."
+        return "ok", f"It holds UID {me.uid}{', with a permit' * self._validating}."
+
+    async def _version(self) -> Found:
+        if await self._client.takes_this_version():
+            return "ok", f"The subnet takes Waggle {__version__}."
+        return (
+            "fail" if self._validating else "warn",
+            f"The subnet asks for a later release than {__version__}. Upgrade.",
+        )
+
+    async def _spec(self) -> Found:
+        async with Visit.open(self._settings.endpoint, self._settings.netuid) as visit:
+            self._charter, self._data = await visit.run()
+        if self._charter.ends:
+            return (
+                "warn",
+                f"The run {self._charter.spec.name} has ended. No one is paid until the owner starts another.",
+            )
+        return "ok", f"The owner has signed the run {self._charter.spec.name}."
+
+    async def _model(self) -> Found:
+        spec = located(self._charter.spec, self._settings.model)
+        settings = self._settings
+        self._batch = spec.inner.batch if self._validating else settings.batch or spec.inner.batch
+        if self._batch > spec.inner.max_batch:
+            return "fail", f"--neuron.batch is {self._batch}, and the run allows {spec.inner.max_batch}. Lower it."
+        learner = await asyncio.to_thread(Learner, spec, self._data, settings)
+        self._layout = await asyncio.to_thread(settle_in, learner, self._data, settings)
+        self._pace = await asyncio.to_thread(Pace.measure, learner, self._data, self._batch)
+        if (needed := int(STATES_HELD * BYTES_PER_VALUE * learner.size)) > psutil.virtual_memory().available:
+            return "fail", f"The shared state needs {decimal(needed)} of memory beside the model. Free or add some."
+        how = f"in {learner.precision}{', compiled' * learner.compiled}, {learner.micro_batch} rows at once"
+        return "ok", f"{learner.size:,} weights train on {device_name(learner.device)}, {how}."
+
+    @property
+    def _updates(self) -> int:
+        return min(len(consensus.miners(self._graph)), self._charter.spec.scoring.max_screened)
+
+    async def _deadline(self) -> Found:
+        spec = self._charter.spec
+        block = self._client.block_time
+        training = self._pace.step * spec.inner.steps
+        screening = self._pace.screening(spec, self._updates)
+        phase = (spec.timing.train - consensus.COMMIT_MARGIN) * block
+        round_ = spec.timing.blocks * block
+        room = round_ if not self._validating else phase
+        faster = "Use a faster device, or several."
+        said = f"A round's training takes {training:.1f} s of {room:.0f} s."
+        if training > room:
+            return "fail", f"{said} {faster}"
+        if self._validating:
+            room = (spec.timing.screen - consensus.COMMIT_MARGIN) * block
+            said += f" Screening {self._updates} updates takes {screening:.1f} s of {room:.0f} s."
+            return ("fail", f"{said} Use a faster device.") if screening > room else ("ok", said)
+        if self._settings.batch and training < phase / 2 and self._batch < spec.inner.max_batch:
+            said += f" A larger --neuron.batch, up to {spec.inner.max_batch}, would earn more."
+        return "ok", said
+
+    async def _disk(self) -> Found:
+        folder = self._settings.folder(getattr(self, "_hotkey", "")).resolve()
+        updates = self._updates + 1 if self._validating else 2
+        needed = disk_bytes(self._charter.spec, self._layout, self._data, self._settings, updates)
+        used = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+        free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+        said = f"The run needs up to {decimal(needed)} in {folder}, and {decimal(free)} is free."
+        return ("ok", said) if needed <= free + used else ("fail", f"{said} Name another with --neuron.dir.")
+
+    async def _port(self) -> Found:
+        settings = self._settings
+        failures = []
+        port = settings.external_port or settings.port
+        async with Visit.open(settings.endpoint, settings.netuid, settings.ip, settings.port) as visit:
+            published = settings.external_ip or await visit.link.public_ip()
+            for peer in (claim.peer for claim in visit.claims[:3]):
+                try:
+                    seen = (await visit.ask(peer, Request(dial_back=port), 45)).decode(errors="replace")
+                except (Setback, BadMessage) as error:
+                    failures.append(f"{peer}: {error}")
+                    continue
+                if seen == str(published):
+                    return "ok", f"{peer} called back on {seen}, port {port}."
+                return "fail" if self._validating else "warn", f"{peer} called back. Set --axon.external_ip {seen}."
+        cause = "; ".join(failures) or "there is none to ask"
+        said = f"No validator could call back ({cause}). Open port {port}, or map it and set --axon.external_port."
+        return ("fail", said) if self._validating else ("warn", f"{said} Until then a miner earns, but only calls out.")
+
+    async def _bucket(self) -> Found:
+        if self._settings.bucket_name is None:
+            return "skip", "None is set, and none is needed."
+        name = secrets.token_hex(16)
+        async with (
+            Bucket.open(self._settings, "waggle/doctor") as bucket,
+            Web.open(self._settings.private_buckets) as web,
+        ):
+            await bucket.put(name, name.encode())
+            try:
+                await bucket.names()
+                try:
+                    async with asyncio.timeout(30):
+                        if await web.get(f"{bucket.url}/{name}", len(name)) != name.encode():
+                            raise BadMessage("other bytes came")
+                except (Setback, BadMessage, TimeoutError) as error:
+                    return "fail", f"Others cannot read it ({error}). Make its objects public, or correct --bucket.url."
+            finally:
+                await bucket.delete(name)
+        return "ok", "It can be written, listed, read by anyone, and tidied."

@@ -1,0 +1,61 @@
+"""The subnet owner's part: signing a spec to start, amend or end a run, and handing it to the validators."""
+
+import asyncio
+import time
+from typing import Any
+
+from template.chain.keys import Wallet
+from template.data.dataset import Dataset
+from template.errors import BadMessage, Setback, WaggleError
+from template.operator.enquiry import Visit
+from template.protocol import Charter, Peer, Request
+from template.spec import Spec
+from template.training.inputs import pin
+from template.training.model import build_model
+
+
+def _signed(owner: Wallet, netuid: int, spec: Spec, **terms: Any) -> Charter:
+    spec = spec.changed(model={"path": None})
+    issued = time.time_ns() // 10**6
+    charter = Charter(signer=owner.hotkey, netuid=netuid, spec=spec, issued=issued, **terms).signed(owner.sign)
+    if len(charter.encode()) > Charter.MAX_BYTES:
+        raise WaggleError(f"A signed spec has at most {Charter.MAX_BYTES} bytes. Shorten model.config.")
+    return charter
+
+
+def sign_charter(spec: Spec, dataset: Dataset, owner: Wallet, netuid: int, **terms: Any) -> Charter:
+    """One that starts a run. Raises WaggleError for a spec that nodes could not run on this data."""
+    dataset.check_fits(spec)
+    build_model(spec := pin(spec, dataset), dataset.index)
+    return _signed(owner, netuid, spec, **terms)
+
+
+def sign_amendment(current: Charter, spec: Spec, dataset: Dataset, owner: Wallet, **terms: Any) -> Charter:
+    """The state carries over, so the model and its parts must stay as they are."""
+    if current.ends:
+        raise WaggleError("The run has ended. Start another with: waggle run start")
+    if spec.model.hub and spec.model.revision is None:
+        spec = spec.changed(model={"revision": current.spec.model.revision})
+    charter = sign_charter(spec, dataset, owner, current.netuid, amends=current.run, **terms)
+    if (charter.spec.model, charter.spec.codec.part_size) != (current.spec.model, current.spec.codec.part_size):
+        raise WaggleError("An amendment cannot change [model] or codec.part_size. Use: waggle run start --from-state")
+    return charter
+
+
+def sign_ending(current: Charter, owner: Wallet, from_round: int) -> Charter:
+    terms = {"amends": current.run, "ends": True, "from_round": from_round, "data_url": current.data_url}
+    return _signed(owner, current.netuid, current.spec, **terms)
+
+
+async def hand_over(visit: Visit, charter: Charter) -> dict[int, str | None]:
+    """Each validator's UID, with why it did not take the charter, or None if it did."""
+
+    async def offer(peer: Peer) -> str | None:
+        try:
+            await visit.ask(peer, Request(charter=charter.encode().decode()), 0)
+        except (Setback, BadMessage) as error:
+            return str(error)
+        return None
+
+    peers = [claim.peer for claim in visit.claims]
+    return dict(zip((peer.uid for peer in peers), await asyncio.gather(*map(offer, peers)), strict=True))

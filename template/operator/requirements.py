@@ -1,0 +1,56 @@
+"""What a run asks of a machine: measured for time, and worked out for disk and memory."""
+
+import time
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Self
+
+from template.averaging.parts import Layout
+from template.averaging.state import BYTES_PER_VALUE
+from template.node.anchors import step_rounds
+from template.protocol import DataIndex
+from template.settings import Settings
+from template.spec import Spec
+from template.training.learner import Learner
+from template.training.tuning import made_up_rows, rehearse
+
+STATES_HELD = 3  # the one in force and the next, an update, and the best weights
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How fast this machine trains and measures a run's model."""
+
+    step: float  # seconds
+    row_loss: float  # seconds for the loss of one row
+
+    @classmethod
+    def measure(cls, learner: Learner, data: DataIndex, batch: int) -> Self:
+        """On random rows of the data's mean length, since a hotkey with no UID is sent no shard."""
+        per_token = 3 if data.vocab_size <= 1 << 16 else 5  # bytes, with its flags
+        mean = sum(shard.size for shard in data.train) // per_token // sum(shard.rows for shard in data.train)
+        rows = made_up_rows(data, batch, max(2, min(data.max_length, mean)))
+        _, *steps = (rehearse(learner, rows) for _ in range(3))  # the first warms up
+        precision = next(iter(learner.score_precisions), "fp32")
+        learner.losses(rows, precision)
+        began = time.monotonic()
+        learner.losses(rows, precision)
+        return cls(fmean(steps), (time.monotonic() - began) / batch)
+
+    def screening(self, spec: Spec, updates: int) -> float:
+        """Seconds for that many updates and the reference, with one check of the step."""
+        rows = spec.scoring
+        return self.row_loss * (
+            (3 + 2 * updates) * rows.fresh_rows + 2 * updates * rows.own_rows + rows.validation_rows
+        )
+
+
+def disk_bytes(spec: Spec, layout: Layout, data: DataIndex, settings: Settings, updates: int) -> int:
+    """The most that a node's folder holds, if it keeps `updates` whole updates of each round."""
+    state = BYTES_PER_VALUE * layout.size
+    steps = step_rounds(spec, settings.keep_rounds)
+    update, average = (sum(map(codec.size, layout.counts)) for codec in (layout.update, layout.average))
+    checkpoints = spec.rounds // spec.save_every if settings.checkpoints == "all" else settings.checkpoints
+    shards = min(settings.cache_mb << 20, sum(shard.size for shard in data.train))
+    states = (checkpoints + 2) + (steps // spec.save_every + 2)  # the last are anchors
+    return states * state + (settings.keep_rounds + 1) * updates * update + steps * average + shards

@@ -1,1 +1,0 @@
-"""Turning a user's files into shuffled token shards."""
