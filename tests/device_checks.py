@@ -43,7 +43,7 @@ def _judged_alike(learner, dataset, workspace):
 
 def a_round_is_judged_as_on_the_cpu_and_its_state_stays_on_the_device(learner, dataset):
     state = _judged_alike(learner, dataset, workspace := Workspace(learner.device)).state
-    kept = state._known.on_device
+    kept = state._on_device.get(lambda: pytest.fail("the step left no state on the device"))
     assert not workspace.gave_way and kept[0].device.type == learner.device.type and state.in_workspace() is kept
     assert torch.equal(kept[0].cpu(), state.weights) and torch.equal(kept[1].cpu(), state.momentum)
 

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self, TypeVar
+from typing import Self, TypeVar, assert_never
 
 import torch
 from torch import Tensor
@@ -39,7 +39,11 @@ def make_codec(choice: spec.Codec) -> Codec:
             return Dense(torch.float16 if choice.bits == 16 else torch.float32)
         case "quant":
             return Quant(choice.bits)
-    return (TopK if choice.name == "topk" else Slice)(choice.bits, choice.keep)
+        case "topk":
+            return TopK(choice.bits, choice.keep)
+        case "slice":
+            return Slice(choice.bits, choice.keep)
+    assert_never(choice.name)
 
 
 class Layout:

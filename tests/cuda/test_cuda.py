@@ -15,8 +15,8 @@ from template.spec import Codecs
 from template.training.attention import flash_works
 from template.training.devices import fast_precisions
 from template.training.job import Job, train
+from template.training.leader import Leader
 from template.training.learner import Learner
-from template.training.ranks import Leader
 from tests.device_checks import CHECKS
 from tests.kit import make_learner
 
