@@ -7,6 +7,15 @@ scripts/setup.sh test
 export PATH="$PWD/.venv/bin:$PATH"
 unset PYTHONDONTWRITEBYTECODE  # the tests start many processes, and the install compiled only some modules
 
+check_code() {
+  ruff check .
+  ruff format --check .
+  mypy
+  lint-imports
+}
+check_code &  # while the tools below download
+checking=$!
+
 # The SDK's source distribution holds real runtime metadata, against which the tests encode every call.
 sdk=$(python -c 'from importlib.metadata import version; print(version("bittensor"))')
 if [ ! -f ".venv/sdk-source/bittensor-$sdk.tar.gz" ]; then
@@ -19,16 +28,16 @@ if [ ! -x .venv/tools/bin/minio ]; then
   "$conda" create -qy -p "$PWD/.venv/tools" --override-channels -c conda-forge minio-server >/dev/null
 fi
 
-[ -x .venv/tools/bin/pm2 ] || npm install --silent --global --prefix .venv/tools pm2@7
+if [[ " $* " == *" --all "* ]] && [ ! -x .venv/tools/bin/pm2 ]; then  # only long scenarios use it
+  npm install --silent --global --prefix .venv/tools pm2@7
+fi
+
 if ! command -v chromium >/dev/null; then
   admin=$([ "$(id -u)" = 0 ] || echo sudo)
   $admin apt-get update -qq
   $admin env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium >/dev/null
 fi
 
-ruff check .
-ruff format --check .
-mypy
-lint-imports
+wait "$checking"
 # Two workers share the cores, where threads that spin would starve each other.
 OMP_WAIT_POLICY=PASSIVE pytest -n 2 --dist loadgroup "$@"

@@ -14,6 +14,7 @@ from template.chain.local.ledger import RAO, Ledger, Rules, Slot
 from template.chain.local.server import LocalChain
 from template.settings import Compute
 from template.training.learner import Learner
+from tests.warm import Program
 
 ROOT = Path(__file__).parent.parent
 STORED = ROOT / "tests/stored/0.1.0"
@@ -46,6 +47,8 @@ def make_learner(spec, dataset, *flags):
 
 
 def waggle(*args, env=None, launcher=()):
+    if not env and not launcher:
+        return Program("-m", "template.cli", *args).finish()
     command = [sys.executable, *launcher, "-m", "template.cli", *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=900, env=os.environ | (env or {}))
 

@@ -1,8 +1,6 @@
 """That the benchmarks still run, at sizes too small to mean anything. Their own checks do the asserting of answers."""
 
 import json
-import subprocess
-import sys
 from unittest.mock import AsyncMock, Mock
 
 import pytest
@@ -15,17 +13,20 @@ from benchmarks.exchange import Exchange
 from benchmarks.stock import measure_stock
 from benchmarks.workers import Worker
 from tests.kit import ROOT, succeeded
+from tests.warm import Program
 
 WITHOUT_THE_SWARM = """
 import runpy, sys
 sys.modules.update(dict.fromkeys(["bittensor", "hivemind", "aiobotocore", "websockets"]))
-sys.argv[1:] = ["gpu", "--device", "cpu", "--toy", "--json"]
-runpy.run_module("benchmarks", run_name="__main__")
+if __name__ == "__main__":  # the benchmark's own child reads this file too
+    sys.argv[1:] = ["gpu", "--device", "cpu", "--toy", "--json"]
+    runpy.run_module("benchmarks", run_name="__main__")
 """
 
 
-def test_the_gpu_benchmark_needs_neither_the_chain_nor_the_swarm():
-    done = subprocess.run([sys.executable, "-c", WITHOUT_THE_SWARM], cwd=ROOT, capture_output=True, text=True)
+def test_the_gpu_benchmark_needs_neither_the_chain_nor_the_swarm(tmp_path):
+    (tmp_path / "gpu.py").write_text(WITHOUT_THE_SWARM)
+    done = Program(tmp_path / "gpu.py", cwd=ROOT).finish()
     figures = json.loads(succeeded(done).splitlines()[-1])
     assert figures["same_bytes"] and figures["inner"]["same_losses"]
     assert 1 <= figures["bus_ratio"] <= 1.5 and figures["bus_ratio_once"] <= 1.5
@@ -33,6 +34,7 @@ def test_the_gpu_benchmark_needs_neither_the_chain_nor_the_swarm():
     assert figures["signal_drift"] <= 0.2 and 0.1 < figures["stored_ratio"] <= 0.25
 
 
+@pytest.mark.long
 async def test_a_shaped_exchange_is_never_faster_than_its_links():
     async with Exchange.open([[1, 2]], 1 << 20) as exchange:
         await exchange.shape(2e6, 0.01)
@@ -47,6 +49,7 @@ def test_no_harmful_update_is_merged_in_a_short_contest(quick_spec, dataset):
     assert outcome.harmful_merged == 0 and not any(weights[name] for name in (*cheats.HARMFUL, "impostor", "withhold"))
 
 
+@pytest.mark.long
 async def test_a_wrong_average_from_hivemind_is_run_again_and_never_timed(monkeypatch):
     async def spoiling(worker, method, *args):
         called.append(method)

@@ -1,6 +1,5 @@
 """The branches that a GPU takes, on a simulated device. It cannot be taken out of torch again, so it has a process."""
 
-import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from unittest.mock import patch
 
@@ -12,6 +11,7 @@ from template.data.dataset import Dataset
 from template.settings import Compute
 from template.spec import Codecs
 from template.training import tuning
+from tests import warm
 from tests.device_checks import CHECKS
 from tests.kit import make_learner
 
@@ -61,7 +61,7 @@ OWN = [
 
 @pytest.fixture(scope="module")
 def process():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, warm.CONTEXT) as pool:
         yield pool
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from template.cli import main
 from tests.kit import ROOT, TINY_SPEC, local_chain
+from tests.warm import Program
 
 
 @pytest.fixture
@@ -56,8 +57,8 @@ def test_bad_input_gets_one_message_and_leaves_nothing(refusal, wallets, wallet_
 )
 async def test_a_neuron_run_as_a_script_says_what_its_hotkey_lacks(wallets, neuron_flags, role, wallet, words):
     async with local_chain(wallets[:3]) as local:
-        command = [sys.executable, ROOT / f"neurons/{role}.py", *neuron_flags(local, wallet)]
-        done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True, timeout=300)
+        neuron = await asyncio.to_thread(Program, ROOT / f"neurons/{role}.py", *neuron_flags(local, wallet))
+        done = await asyncio.to_thread(neuron.finish)
     assert done.returncode == 78 and words in done.stderr.splitlines()[-1] and "Traceback" not in done.stderr
 
 

@@ -1,9 +1,6 @@
 """Three ranks, among which neither the rows, the matrices nor their rows divide evenly."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +14,7 @@ from template.training.model import build_model
 from template.training.own_rows import OwnRows
 from tests.kit import TINY_SPEC, succeeded
 from tests.pretrained import lora_spec
+from tests.warm import Program
 
 CASES = ["scratch.toml:ddp", "scratch.toml:fsdp", "lora.toml:fsdp"]
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -28,16 +26,14 @@ def outcome(tmp_path_factory, pretrained, answers_folder):
     (folder / "scratch.toml").write_text(TINY_SPEC)
     (folder / "lora.toml").write_text(lora_spec(f'path = "{pretrained}"'))
     with reserved_port() as port:
-        torchrun = f"-m torch.distributed.run --nproc-per-node=3 --master-addr=127.0.0.1 --master-port={port}"
-        command = [
-            sys.executable,
-            *torchrun.split(),
-            Path(__file__).with_name("three_ranks.py"),
-            answers_folder,
-            *CASES,
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "3"}
+        script = Path(__file__).with_name("three_ranks.py")
+        programs = [
+            Program(script, answers_folder, *CASES, cwd=folder, env=meeting | {"RANK": rank, "LOCAL_RANK": rank})
+            for rank in "012"
         ]
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-        succeeded(subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600))
+        for done in [program.finish(600) for program in programs]:
+            succeeded(done)
     ranks = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(3)]
     return json.loads((folder / "results.json").read_text()), ranks
 

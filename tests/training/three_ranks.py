@@ -1,4 +1,4 @@
-"""Run by torchrun for test_ranks.py: what three ranks give beside one learner, and what it takes of each."""
+"""Run as each rank by test_ranks.py: what three ranks give beside one learner, and what it takes of each."""
 
 import json
 import os
@@ -119,6 +119,7 @@ def changes(spec, dataset, compute):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # as torchrun sets it
     optimizers.orthogonalize, own_rows.OwnRows.shard, leaders._relay = counted, weighed, measured
     try:
         with leaders.leading(Compute.parse(["--neuron.device=cpu"])):

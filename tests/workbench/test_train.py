@@ -1,7 +1,6 @@
 import itertools
+import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -19,6 +18,7 @@ from template.storage.checkpoints import About, Checkpoints, read_about, read_gr
 from template.workbench.solo import train_solo
 from tests.kit import TINY_SPEC, succeeded, waggle, wait_until
 from tests.pretrained import lora_spec
+from tests.warm import Program
 
 LATEST = "checkpoints/latest.safetensors"
 
@@ -61,14 +61,14 @@ def test_a_resumed_run_gives_the_bytes_of_an_unbroken_one(kind, spec, data_folde
 
 def test_ctrl_c_saves(spec_file, data_folder):
     flags = ["--dir", "run", "--run", spec_file, "--data", data_folder, "--rounds", "100000"]
-    with subprocess.Popen([sys.executable, "-m", "template.cli", "train", *flags], stderr=subprocess.PIPE) as process:
-        try:
-            wait_until(lambda: read_events(Path("run"), "round"))
-        finally:
-            process.send_signal(signal.SIGINT)
-            log = process.communicate(timeout=120)[1].decode()
+    training = Program("-m", "template.cli", "train", *flags)
+    try:
+        wait_until(lambda: read_events(Path("run"), "round"))
+    finally:
+        os.kill(training.pid, signal.SIGINT)
+        done = training.finish(120)
     about = read_about(Path("run", LATEST))
-    assert process.returncode == 130 and f"Stopped after step {about.round * 12 + about.extra_steps}," in log
+    assert done.returncode == 130 and f"Stopped after step {about.round * 12 + about.extra_steps}," in done.stderr
 
 
 def test_evaluation_and_saving_keep_to_their_intervals(spec, data_folder):
