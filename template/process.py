@@ -1,7 +1,9 @@
 """How a Waggle program starts, stops and reports a refusal."""
 
 import asyncio
+import ctypes
 import os
+import platform
 import shutil
 import signal
 import subprocess
@@ -18,7 +20,14 @@ from template.errors import EXIT_BAD_INPUT, Setback, WaggleError
 from template.report.logs import as_text
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+M_ARENA_MAX = -8  # from glibc's malloc.h
 T = TypeVar("T")
+
+
+def share_one_heap() -> None:
+    """glibc gives each thread a heap of its own. Every thread that has once trained would keep that much memory."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from template.data.dataset import SHARD_FOLDER, Dataset
 from template.errors import BadMessage, Setback, WaggleError
 from template.files import sole_holder, sole_use
 from template.metagraph import Metagraph, Neuron
-from template.process import refusals, run_until_stopped, staying_down_under_pm2
+from template.process import refusals, run_until_stopped, share_one_heap, staying_down_under_pm2
 from template.report.logs import describe_machine, start_logging
 from template.report.phases import Phases
 from template.report.telemetry import Telemetry
@@ -163,5 +163,6 @@ def launch(role: str, life: Callable[[Node], Awaitable[None]], argv: Sequence[st
     with staying_down_under_pm2(), refusals():
         settings = Settings.parse(argv, role)
         export_tokens()
+        share_one_heap()
         with leading(settings):
             run_until_stopped(live(settings))
