@@ -9,7 +9,6 @@ import importlib
 import inspect
 import json
 import pkgutil
-import runpy
 import sys
 import textwrap
 from functools import cache
@@ -121,7 +120,7 @@ def flags():
     from template.settings import Settings
 
     with patch.object(typer.Typer, "__call__"):
-        benchmarks = runpy.run_module("benchmarks")["app"]
+        benchmarks = importlib.import_module("benchmarks.__main__").app
     found = dict(_flags(typer.main.get_command(app), "waggle"))
     found |= _flags(typer.main.get_command(benchmarks), "python -m benchmarks")
     return found | {"a neuron": sorted(flag for names in Settings.names("flags").values() for flag in names)}
