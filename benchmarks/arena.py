@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import cast
+from typing import Any, cast
 
 from bittensor.sp_core import Keypair
 
@@ -32,6 +32,8 @@ from template.swarm.peers import PeerMap
 from template.swarm.server import Server
 from template.training.job import Job, Strategy, Update, train
 from template.validator.collecting import Collector
+from template.validator.downlink import Downlink
+from template.validator.intake import Intake
 
 NETUID = 1
 VALIDATORS = 3
@@ -63,6 +65,10 @@ class Calls:
     def __init__(self, caller: str) -> None:
         self._caller = caller
         self.servers: dict[str, Server] = {}
+
+    def received_from(self, peer_id: str) -> int:
+        """Nothing is ever seen to be on its way."""
+        return 0
 
     async def ask(self, peer: Peer, request: Request, limit: int) -> tuple[Status, bytes]:
         server = self.servers[peer.peer_id]
@@ -127,7 +133,8 @@ class Arena:
         """Train and serve, as a miner does, and return what it puts on chain."""
         wallet = self._wallets[uid]
         before = self._learner.rows_trained
-        receipt = Receipt.model_construct(proven=self.is_proven(uid))  # type: ignore[call-arg]
+        last: dict[str, Any] = {"round": self.round - 1, "verdict": player.verdicts[-1] if player.verdicts else None}
+        receipt = Receipt.model_construct(proven=self.is_proven(uid), **last)
         with suppress(Setback):
             self._made[uid] = player.strategy(self._job(wallet.hotkey, receipt))
         player.rows += self._learner.rows_trained - before
@@ -140,8 +147,20 @@ class Arena:
         peer_id = self._peer_ids[0 if player.name == "impostor" else uid]
         return Commitment(Kind.UPDATE, self.round, peer_id, digest_of(blobs[0])).encode()
 
+    def _secret(self, validator: int) -> str:
+        return f"validator {validator} of {self._learner.spec.seed} in {self.round}"
+
+    def _collected(self, miners: list[Neuron]) -> dict[int, Submission | Refusal]:
+        """As many as the spec's `max_screened`, in the leader's order."""
+        round_ = Calendar(self._run.spec.timing, 0).round(self.round)
+        collector = Collector(self._swarm, self._run, self.state.hash, round_, self._job("").rows_hash, block_time=600)
+        intake = Intake(collector, Downlink(), miners, self._standings[0], self._secret(0))
+        self._loop.run_until_complete(intake.run())
+        skipped = Refusal(Verdict.SKIPPED, "")
+        return {m.uid: intake.entries[m.uid].outcome if m.uid in intake.entries else skipped for m in miners}
+
     def _judged(self, validator: int, miners: list[Neuron], entries: Mapping[int, Submission | Refusal]) -> Judgement:
-        name = f"validator {validator} of {self._learner.spec.seed} in {self.round}"
+        name = self._secret(validator)
         began = time.thread_time()
         reference = self._run.layout.at(self.round).encode_update(train(self._job(name)).delta)
         self.train_seconds.append((trained := time.thread_time()) - began)
@@ -160,12 +179,7 @@ class Arena:
         self._made = {}
         seated = {uid: player for uid, player in enumerate(self.players) if player.joins <= self.round}
         miners = [replace(self._miners[uid], commitment=self._commit(uid, player)) for uid, player in seated.items()]
-        round_ = Calendar(self._run.spec.timing, 0).round(self.round)
-        collector = Collector(self._swarm, self._run, self.state.hash, round_, self._job("").rows_hash, block_time=600)
-        entries = {
-            uid: e.outcome
-            for uid, e in self._loop.run_until_complete(collector.collect(miners, self._standings[0])).items()
-        }
+        entries = self._collected(miners)
         leading = self._judged(0, miners, entries)
         paid = leading.standings.shares(miners)
         for uid, player in seated.items():

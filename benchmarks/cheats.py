@@ -9,10 +9,10 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import chain, combinations
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -23,7 +23,7 @@ from benchmarks.learners import WORKERS, Metered
 from template.data.dataset import Dataset
 from template.data.finding import find_data
 from template.data.prepare.pipeline import Recipe, prepare
-from template.devnet.strategies import STRATEGIES, cut_short, scaled
+from template.devnet.strategies import STRATEGIES, cut_short, dodge, scaled
 from template.incentive.judge import Judgement
 from template.protocol import Verdict
 from template.spec import Spec
@@ -31,6 +31,7 @@ from template.training.job import Job, Strategy, Update, train
 
 JOINS = (1, 1, 2, 3)  # the round in which each honest miner starts
 SETTLED = 2  # the last rounds, whose weights count
+CROWD = ("honest", "dodge") * 3
 HARMFUL = ("noise", "nan", "huge", "poison")
 
 
@@ -87,7 +88,7 @@ def contest(spec: Spec, dataset: Dataset, warm: int, rounds: int) -> Outcome:
     state, _ = swarm_rounds(learner, dataset, len(JOINS), warm)
     with tempfile.TemporaryDirectory() as folder, asyncio.Runner() as runner:
         arena = Arena(Path(folder), runner, learner, dataset, state, warm)
-        names = [*STRATEGIES, *["split"] * 3]
+        names = [*(name for name in STRATEGIES if name != "dodge"), *["split"] * 3]
         arena.seat(
             [Player("honest", train, joins) for joins in JOINS]
             + [Player(name, STRATEGIES[name](arena.accomplice)) for name in names]
@@ -109,6 +110,29 @@ def contest(spec: Spec, dataset: Dataset, warm: int, rounds: int) -> Outcome:
         arena.players = [Player("honest", train), *(Player("siege", scaled(-1, arena.accomplice)) for _ in players[1:])]
         harmful += _merged(arena, arena.play(validators=1), set(range(1, len(players))))
     return Outcome(players, harmful, cost)
+
+
+def crowded_contest(spec: Spec, dataset: Dataset, warm: int, rounds: int) -> list[Player]:
+    """`dodge` needs a validator that has room for only half its miners."""
+    learner = Metered(spec.changed(scoring={"max_screened": len(CROWD) // 2}), dataset)
+    state, _ = swarm_rounds(learner, dataset, len(JOINS), warm)
+    with tempfile.TemporaryDirectory() as folder, asyncio.Runner() as runner:
+        arena = Arena(Path(folder), runner, learner, dataset, state, warm)
+        arena.seat([Player(name, dodge if name == "dodge" else train) for name in CROWD])
+        for _ in range(rounds):
+            arena.play(validators=1)
+    return arena.players
+
+
+def pay_for_dodging(players: Sequence[Player]) -> tuple[float, float]:
+    """Its pay over an honest miner's, and that over its compute. Both are of all the rounds."""
+
+    def over_honest(figure: Callable[[Player], float]) -> float:
+        dodging, honest = (fmean(figure(p) for p in players if p.name == name) for name in ("dodge", "honest"))
+        return dodging / honest
+
+    pay = over_honest(lambda player: sum(weights[0] for weights in player.weights))
+    return pay, pay / over_honest(lambda player: player.rows)
 
 
 def _settled(player: Player, validator: int = 0) -> float:
@@ -158,4 +182,7 @@ def compare(spec: Spec, data: Path | None, seeds: Sequence[int], rounds: int, la
         dataset = Dataset.open(find_data(spec, data, Path(scratch, "data")))
         warm = spec.rounds if late else max(1, spec.rounds // 6)
         outcomes = list(pool.map(lambda seed: contest(spec.changed(seed=seed), dataset, warm, rounds), seeds))
-    return report(outcomes) | {"seeds": list(seeds), "rounds": rounds, "seconds": round(time.monotonic() - began)}
+        crowds = pool.map(lambda seed: crowded_contest(spec.changed(seed=seed), dataset, warm, 2 * rounds), seeds)
+        figures = report(outcomes)
+        figures["pay"]["dodge"], figures["pay_per_flop"]["dodge"] = pay_for_dodging(list(chain(*crowds)))
+    return figures | {"seeds": list(seeds), "rounds": rounds, "seconds": round(time.monotonic() - began)}

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import secrets
 import tempfile
 import time
 from collections import Counter
@@ -45,6 +46,8 @@ from template.swarm.shares import share_parts
 from template.tasks import together
 from template.training.job import Update
 from template.validator.collecting import Collector
+from template.validator.downlink import Downlink
+from template.validator.intake import Intake
 
 SECONDS = 240  # for each phase
 MOST_ERROR = {"quant": 0.4, "topk": 0.92}  # of the average of normal values, which the codecs' own tests bear out
@@ -67,6 +70,7 @@ class Cell:
         self._average = torch.ones(size)
         self._swarms: dict[int, Swarm] = {}
         self._servers: dict[int, Server] = {}
+        self._downlink = Downlink()
         self._last: Seal | None = None
         self._fetching: list[Prefetch] = []
 
@@ -125,7 +129,9 @@ class Cell:
         run = SimpleNamespace(spec=spec, layout=layout, digest=NO_DIGEST, dataset=SimpleNamespace(stream=lambda *_: []))
         round_ = Calendar(spec.timing, 0).round(0)
         collector = Collector(swarm, cast(Run, run), NO_DIGEST, round_, NO_DIGEST, SECONDS / spec.timing.reveal)
-        entries = (await collector.collect(miners, Standings(run=NO_DIGEST))).values()
+        intake = Intake(collector, self._downlink, miners, Standings(run=NO_DIGEST), secrets.token_hex())
+        await intake.run()
+        entries = [intake.entries[miner.uid] for miner in miners]
         indices = range(len(layout))
         updates = [cast(Submission, entry.outcome) for entry in entries]
         norms = [checked_norm(map(update.part, indices), layout, spec.inner, update.norm) for update in updates]

@@ -3,21 +3,19 @@
 import asyncio
 import logging
 import sys
-from collections import deque
 from collections.abc import Sequence
 from typing import Self
 
-from template.chain.keys import verify
 from template.consensus import Round
-from template.errors import BadMessage, Setback, WaggleError
+from template.errors import Setback, WaggleError
 from template.miner.links import Links
 from template.miner.packing import pack_update
+from template.miner.receipts import Receipts
 from template.miner.trainer import Trainer
 from template.node.follower import Follower
 from template.node.node import Node, launch, surviving
 from template.node.run import validator_peers
 from template.protocol import NO_DIGEST, Commitment, Kind, Receipt, digest_of
-from template.report.journal import SCORES_FILE, append_lines
 from template.tasks import both, together
 from template.training.job import Strategy, Update, train
 
@@ -38,7 +36,8 @@ class MinerLoop:
         self.follower = follower
         self.trainer = Trainer(follower, strategy)
         self.links = Links(follower.node)
-        self.receipts: deque[Receipt] = deque(maxlen=3)
+        self._receipts = Receipts(follower.node)
+        self.receipts = self._receipts.latest
 
     @classmethod
     async def joined(cls, node: Node, strategy: Strategy = train) -> Self:
@@ -71,7 +70,10 @@ class MinerLoop:
             await self.follower.follow(round_)  # all-reduces and steps
             if run.digest == self.follower.head.run.digest and not run.charter.ends:
                 receipt = await self.fetch_receipt(round_)
-        paid = receipt.model_dump(mode="json", include={"verdict", "reason", "weight"}) if receipt else {}
+        paid = {}
+        if receipt is not None:
+            paid = receipt.model_dump(mode="json", include={"verdict", "reason", "weight"})
+            paid["receipt_round"] = receipt.round
         await self.follower.finish(round_, train_loss=update and update.loss, **paid)
 
     async def check_in(self) -> None:
@@ -132,12 +134,7 @@ class MinerLoop:
             log.warning(
                 "%s found %s closed, so this miner only calls out. Open or map that port.", sealer, node.me.address
             )
-        receipt = await node.swarm.receipt(sealer, round_.number, node.me.uid, node.chain.block_time)
-        if (receipt.verified(verify, seal.signer).round, receipt.uid) != (round_.number, node.me.uid):
-            raise BadMessage(f"{sealer} sent another receipt than the one asked for")
-        self.receipts.append(receipt)
-        append_lines(node.folder / SCORES_FILE, [receipt.encode()])
-        return receipt
+        return await self._receipts.fetch(sealer, seal)
 
 
 def main(argv: Sequence[str], strategy: Strategy = train) -> None:

@@ -1,4 +1,4 @@
-"""The validator: tests every update, seals the round, and pays for the work that it found."""
+"""The validator: tests the updates that it has time for, seals the round, and pays for the work that it found."""
 
 import asyncio
 import sys
@@ -11,12 +11,12 @@ from template.errors import WaggleError
 from template.node.follower import Follower
 from template.node.node import Node, launch, surviving
 from template.node.run import Run
-from template.node.training_phase import train_until_deadline
 from template.protocol import Seal
 from template.report.journal import write_event
-from template.training.job import Update, train
+from template.training.job import Update
 from template.validator.scorer import Scorer
 from template.validator.sealing import announce, proposing, seal_idle_round, seal_round
+from template.validator.settling import Settling
 from template.validator.succession import Succession
 from template.validator.weights import WeightSetter
 
@@ -42,6 +42,7 @@ class ValidatorLoop:
         self.succession = succession
         self.scorer = Scorer(follower)
         self.weights = WeightSetter(follower.node)
+        self.settling = Settling(follower, self.scorer)
 
     @classmethod
     async def joined(cls, node: Node) -> Self:
@@ -51,6 +52,7 @@ class ValidatorLoop:
         return validator
 
     async def run(self) -> None:
+        await self.scorer.means()  # so that the first round does not pay for the rehearsal
         with self.follower.saving_on_exit():
             async for round_ in self.follower.rounds():
                 await self.play(round_)
@@ -62,14 +64,16 @@ class ValidatorLoop:
         proposal = None
         with surviving("bring in the owner's new charter"):
             next_run = await self.succession.due(follower, round_) or next_run
-        with proposing(self.node):
-            with surviving(f"score round {round_.number}"):
-                proposal = await self.propose(round_, next_run)
-            with surviving(f"follow round {round_.number}"):
-                await follower.follow(round_, proposal=proposal)  # the winning seal need not be this validator's
+        async with self.settling.by_the_end():
+            with proposing(self.node):
+                with surviving(f"score round {round_.number}"):
+                    proposal = await self.propose(round_, next_run)
+                with surviving(f"follow round {round_.number}"):
+                    await follower.follow(round_, proposal=proposal)  # the winning seal need not be this validator's
         with surviving("set weights"):
             await self.weights.update(follower.head.run, self.scorer.standings)
-        await follower.finish(round_, loss=await self.loss(), roster=roster(follower.head.seal, round_.number))
+        merged = roster(follower.head.seal, round_.number)
+        await follower.finish(round_, loss=await self.loss(), roster=merged, **self.scorer.take_figures())
 
     async def propose(self, round_: Round, next_run: Run) -> State | None:
         """Seal the round. Returns the state after it, unless no one trains in it."""
@@ -88,17 +92,17 @@ class ValidatorLoop:
         last_tally = self.scorer.tally
         reference = await self.train_reference(round_)
         screening = await self.scorer.screen(round_, reference.delta)
-        await self.scorer.settle(screening)
-        with self.node.phases.timing("seal"):
+        self.settling.start(screening)  # what only sets pay is measured from now on, in the background
+        with self.node.phases.timing("seal"), (await self.scorer.means()).publishing(self.node.chain.block_time):
             return await seal_round(self.follower, round_, next_run, screening.entries, screening.judgement, last_tally)
 
     async def train_reference(self, round_: Round) -> Update:
         """While the miners train, train one honest update to hold theirs against, on rows that they cannot know."""
-        head = self.follower.head
-        secret = self.node.identity.sign(f"waggle/reference/{round_.number}".encode()).hex()
-        batch = head.run.spec.inner.batch
-        with self.node.phases.timing("train"):
-            return (await train_until_deadline(self.node.chain, head, round_, train, name=secret, batch=batch)).update
+        node = self.node
+        secret = node.identity.sign(f"waggle/reference/{round_.number}".encode()).hex()
+        means = await self.scorer.means()
+        with node.phases.timing("train"):
+            return await means.reference.train(node.chain, self.follower.head, round_, secret)
 
     async def note_joining(self) -> None:
         """The event tells an audit where to find the data and the model."""

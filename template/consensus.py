@@ -28,6 +28,11 @@ class Round:
         return self.commit - COMMIT_MARGIN
 
     @property
+    def last_call(self) -> int:
+        """Where a validator's commitment to its seal must leave."""
+        return self.seal - COMMIT_MARGIN
+
+    @property
     def rows_block(self) -> int:
         """The block whose hash seeds the miners' rows: that at which training stopped in the round before."""
         return self.stop - (self.end - self.start)

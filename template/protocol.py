@@ -295,7 +295,7 @@ class Verdict(StrEnum):
     WITHHELD = "withheld"
     UNBOUND = "unbound"
     ABSENT = "absent"
-    SKIPPED = "skipped"  # over the spec's cap on updates screened
+    SKIPPED = "skipped"  # the validator had no room for it in the round
 
 
 class Receipt(Signed):

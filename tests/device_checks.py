@@ -57,7 +57,7 @@ def a_device_with_no_room_for_the_state_still_screens_and_one_with_none_at_all_s
 
     with patch.object(Layout, "decode_update", noted):
         _judged_alike(learner, dataset, Workspace())
-        with patch("template.incentive.judge.free_memory", lambda _: 0):
+        with patch("template.incentive.bench.free_memory", lambda _: 0):
             _judged_alike(learner, dataset, Workspace())
     assert devices == ["cpu", learner.device.type, "cpu", "cpu"]  # each time after a plain learner
 

@@ -61,6 +61,11 @@ class Layout:
     def __len__(self) -> int:
         return len(self.ranges)
 
+    @property
+    def update_size(self) -> int:
+        """The most bytes that an update's parts may have."""
+        return sum(map(self.update.size, self.counts))
+
     def at(self, round_number: int) -> Self:
         """The layout in that round, whose number seeds the `slice` codec."""
         layout = copy.copy(self)

@@ -25,6 +25,7 @@ def devnet(
     block_time: Annotated[
         float | None, typer.Option(min=0.1, help="The most seconds for a block; 12 if unset.")
     ] = None,
+    steady: Annotated[bool, typer.Option("--steady", help="Make blocks at --block-time, and never sooner.")] = False,
 ) -> None:
     """Run a whole subnet on this machine, one process for each neuron."""
     spec = load_spec(run) if run else None
@@ -36,7 +37,7 @@ def devnet(
     folder = (dir or Path(time.strftime("devnet-%Y%m%d-%H%M%S"))).resolve()
     cast = {"miners": miners, "validators": validators, "cheats": tuple(map(str.lower, cheat)) if cheat else None}
     plan = Plan.settle(folder, spec=spec, data=data and data.resolve(), ranks=ranks, block_time=block_time, **cast)
-    summary = run_until_stopped(run_devnet(folder, plan, rounds or plan.spec.rounds, out := console()))
+    summary = run_until_stopped(run_devnet(folder, plan, rounds or plan.spec.rounds, out := console(), steady))
     if summary is None:
         out.print("Stopped, with every neuron.")
         raise typer.Exit(130)

@@ -24,6 +24,25 @@ def _refuse(self: Any, verdict: Any, reason: str) -> None:
     self.reason = reason
 
 
+def _in_turn(uids: list[int], places: int, number: int) -> set[int]:
+    return {uids[(number * places + place) % len(uids)] for place in range(min(places, len(uids)))}
+
+
+def _places(self: Any, candidates: Any, cap: int, number: int) -> set[int]:
+    """Turns that anyone can foresee. Validators use `screening_order`."""
+    proven = sorted(miner.uid for miner in candidates if self.of(miner).proven)
+    rest = sorted({miner.uid for miner in candidates}.difference(proven))
+    if cap == 1:
+        return _in_turn(proven + rest, 1, number)
+    chosen = _in_turn(proven, cap - min(len(rest), max(1, cap // 4)), number)
+    return chosen | _in_turn(rest, cap - len(chosen), number)
+
+
+def _screening(self: Any, spec: Any, updates: int) -> Any:
+    rows = spec.scoring
+    return self.row_loss * ((3 + 2 * updates) * rows.fresh_rows + 2 * updates * rows.own_rows + rows.validation_rows)
+
+
 MEMBERS: dict[str, dict[str, dict[str, Any]]] = {
     "template.node.follower": {
         "Follower": {
@@ -32,5 +51,7 @@ MEMBERS: dict[str, dict[str, dict[str, Any]]] = {
             "proposed": None,  # it only saved a step, as `follow(proposal=...)` does now
         }
     },
+    "template.incentive.standings": {"Standings": {"places": _places}},
+    "template.operator.requirements": {"Pace": {"screening": _screening}},
     "template.incentive.verdicts": {"Finding": {"refuse": _refuse}},
 }

@@ -1,9 +1,8 @@
 """The miner of 0.1.0, which is built before it has joined."""
 
-from collections import deque
-
 from neurons.miner import MinerLoop, join_as_miner
 from template.miner.links import Links
+from template.miner.receipts import Receipts
 from template.miner.trainer import Trainer
 from template.node.node import Node
 from template.training.job import Strategy, train
@@ -16,7 +15,8 @@ class Miner(MinerLoop):
         self.node = node
         self.strategy = strategy
         self.links = Links(node)
-        self.receipts = deque(maxlen=3)
+        self._receipts = Receipts(node)
+        self.receipts = self._receipts.latest
 
     async def run(self) -> None:
         self.follower = await join_as_miner(self.node)

@@ -44,6 +44,10 @@ NAMES = {
         "STEP_LENGTHS": "template.incentive.verdicts:STEP_LENGTHS",
         "weigh": "template.compat.scoring:weigh",
     },
+    "template.incentive.signals": {
+        "OUTLIER_SPREADS": "template.incentive.gauge:OUTLIER_SPREADS",
+        "Probe": "template.compat.scoring:Probe",
+    },
     "template.miner.links": {"before_the_seal": "template.compat.node:before_the_seal"},
     "template.miner.trainer": {"HeadStart": "template.compat.node:HeadStart"},
     "template.node.follower": {"ORPHAN_ROUNDS": "template.node.choice:ORPHAN_ROUNDS"},
@@ -59,7 +63,7 @@ NAMES = {
         "leading": "template.training.leader:leading",
         "make_learner": "template.training.leader:make_learner",
     },
-    "template.validator.collecting": {"Reveal": "template.validator.collecting:Collector"},
+    "template.validator.collecting": {"Reveal": "template.compat.collecting:Reveal"},
     "template.validator.scorer": {
         "Books": "template.validator.books:Books",
         "RECEIPT_ROUNDS": "template.validator.books:RECEIPT_ROUNDS",

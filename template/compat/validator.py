@@ -5,6 +5,7 @@ from template.miner.trainer import Trainer
 from template.node.node import Node
 from template.training.job import train
 from template.validator.scorer import Scorer
+from template.validator.settling import Settling
 from template.validator.succession import Succession
 from template.validator.weights import WeightSetter
 
@@ -20,6 +21,7 @@ class Validator(ValidatorLoop):
     async def join(self) -> None:
         self.follower = await join_as_validator(self.node, self.succession)
         self.scorer = Scorer(self.follower)
+        self.settling = Settling(self.follower, self.scorer)
         self.trainer = Trainer(self.follower, train)
         await self.note_joining()
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from template.errors import Setback
-from template.protocol import digest_of
+from template.protocol import Verdict, digest_of
 from template.training.job import Job, Strategy, Update, inner_steps, train
 
 # Makes a cheat's strategy. It is given one that returns what an honest accomplice sends for the same round.
@@ -60,6 +60,17 @@ def alternate(job: Job) -> Update:
     """Works until it is proven, and then sits out every other round."""
     if job.receipt is not None and job.receipt.proven and job.round % 2:
         raise Setback("it sits this round out")
+    return train(job)
+
+
+def dodge(job: Job) -> Update:
+    """Once proven, it sends rubbish whenever it expects to be skipped: in the round after one in which it was tested.
+
+    That is right every time if the validator has room for half its miners, and takes them in turn.
+    """
+    last = job.receipt
+    if last is not None and last.proven and (last.verdict is Verdict.SKIPPED) == ((job.round - last.round) % 2 == 0):
+        return noise(job)
     return train(job)
 
 
@@ -190,6 +201,7 @@ STRATEGIES: dict[str, Recipe] = {
     "turncoat": turncoat,
     "split": _alone(split),
     "alternate": _alone(alternate),
+    "dodge": _alone(dodge),
     "timid": _alone(timid),
     "padded": _alone(padded),
     "sharpen": _mixed(train, -0.3),  # takes out what all updates share, which leaves more of the norm for its own rows

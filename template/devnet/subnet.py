@@ -64,7 +64,11 @@ def _welcome_guests(ledger: Ledger, members: int) -> None:
 
 @asynccontextmanager
 async def open_devnet(
-    folder: Path, plan: Plan, rounds: int, adjust: Callable[[Sequence[Member]], Awaitable[None]] | None = None
+    folder: Path,
+    plan: Plan,
+    rounds: int,
+    adjust: Callable[[Sequence[Member]], Awaitable[None]] | None = None,
+    steady: bool = False,
 ) -> AsyncIterator[Devnet]:
     """Start the chain and the neurons, for `rounds` more rounds. `adjust` may change the members' commands."""
     members = plan.members(folder)
@@ -85,6 +89,8 @@ async def open_devnet(
         def new_port() -> int:
             return stack.enter_context(reserved_port())
 
+        if steady:
+            local.keep_steady()
         local.expect_clients(len(members))
         local.on_block.append(keep)
         accomplice = members[plan.validators if plan.miners else 0]
@@ -98,8 +104,8 @@ async def open_devnet(
         yield Devnet(local, members, crew, range(played + 1, played + rounds + 1))
 
 
-async def run_devnet(folder: Path, plan: Plan, rounds: int, console: Console) -> Summary:
-    async with open_devnet(folder, plan, rounds) as net:
+async def run_devnet(folder: Path, plan: Plan, rounds: int, console: Console, steady: bool = False) -> Summary:
+    async with open_devnet(folder, plan, rounds, steady=steady) as net:
         console.print(f"Run {plan.spec.name}, rounds {net.rounds[0]} to {net.rounds[-1]}, in {folder}")
         console.print(invitation(net.local.endpoint), soft_wrap=True)
         await watch(net.members, net.crew, net.local, net.rounds, console)

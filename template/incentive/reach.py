@@ -6,6 +6,7 @@ from enum import Enum, auto
 from template.protocol import Verdict
 
 STALE_ROUNDS = 2
+LOST = (Verdict.WITHHELD, Verdict.UNBOUND)  # which a validator's own link can cause
 
 
 class Reach(Enum):
@@ -29,7 +30,6 @@ def reach(refused: Mapping[int, Verdict | None], proven: Container[int], streak:
         """Of all who tried, and of the proven among them: new hotkeys cost too little to decide it alone."""
         return bool(tried) and all(2 * sum(v in verdicts for v in group) > len(group) for group in groups if group)
 
-    lost = (Verdict.WITHHELD, Verdict.UNBOUND)
-    if mostly(*lost) and (streak < window or all(verdict in lost for verdict in tried.values())):
+    if mostly(*LOST) and (streak < window or all(verdict in LOST for verdict in tried.values())):
         return Reach.CUT_OFF
     return Reach.FORKED if streak < STALE_ROUNDS and mostly(Verdict.STALE) else Reach.GOOD

@@ -142,10 +142,6 @@ def _key(miner: Neuron) -> str:
     return f"{miner.uid}@{miner.registered_at}"
 
 
-def _in_turn(uids: Sequence[int], places: int, number: int) -> set[int]:
-    return {uids[(number * places + place) % len(uids)] for place in range(min(places, len(uids)))}
-
-
 class Standings(Message):
     """A validator's evidence on every miner of one run."""
 
@@ -174,18 +170,6 @@ class Standings(Message):
                 latest = () if miner.uid in skipped else (evidence.get(miner.uid, missed),)
                 counted[_key(miner)] = Standing(rounds=(rounds + latest)[-window:])
         return type(self)(run=self.run, round=number, counted=self.counted + 1, miners=counted)
-
-    def places(self, candidates: Sequence[Neuron], cap: int, number: int) -> set[int]:
-        """The UIDs whose updates are screened in round `number`: proven miners first, and the rest in turn.
-
-        A quarter of the places, and at least one, stay open to the unproven, or no newcomer could ever get in.
-        """
-        proven = sorted(miner.uid for miner in candidates if self.of(miner).proven)
-        rest = sorted({miner.uid for miner in candidates}.difference(proven))
-        if cap == 1:  # the one place goes round everyone
-            return _in_turn(proven + rest, 1, number)
-        chosen = _in_turn(proven, cap - min(len(rest), max(1, cap // 4)), number)
-        return chosen | _in_turn(rest, cap - len(chosen), number)
 
     def settled(self, window: int) -> bool:
         """Whether there is evidence enough to set weights on. A new validator holds them back until there is."""

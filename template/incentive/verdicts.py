@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from template.incentive.signals import NOISE_ERRORS, Estimate, Signals
-from template.incentive.standings import Standing
+from template.incentive.standings import CLEAR_ERRORS, Standing
 from template.protocol import Verdict
 
 LEAST_COSINE = -0.1  # with the reference, of an update that is merged
@@ -21,6 +21,8 @@ class Ruling:
 
 
 PASSED = Ruling(Verdict.MERGED, "its update passed the screen")
+RAISED = "its update passed, but the average with it raised the loss"
+LATE = "its update passed, but was tested after the seal"
 
 
 @dataclass
@@ -39,14 +41,26 @@ def is_convincing(signals: Signals, reference_gain: Estimate) -> bool:
     return signals.finite and signals.gain.value >= reference_gain.value / 2 > 0
 
 
+def gains_clearly(signals: Signals) -> bool:
+    return signals.gain.value >= 2 * signals.gain.error
+
+
+def work_can_wait(signals: Signals, reference_gain: Estimate, standing: Standing) -> bool:
+    """Whether the gain alone shows that the update is safe to merge. Then its work only sets pay."""
+    clear_yardstick = reference_gain.value >= CLEAR_ERRORS * reference_gain.error
+    vouched_for = standing.proven or (clear_yardstick and is_convincing(signals, reference_gain))
+    return gains_clearly(signals) and vouched_for
+
+
 def verdict_on_signals(signals: Signals, cosine: float, reference_gain: Estimate) -> Ruling:
     """On this round's measurements alone."""
     gain = signals.gain.value
     if not signals.finite:
         return Ruling(Verdict.HARMFUL, "its update made the loss overflow")
-    if signals.work is None and gain < 0:
+    too_little = signals.work is None and not signals.owed
+    if too_little and gain < 0:
         return Ruling(Verdict.HARMFUL, f"its update raised the loss on fresh rows by {-gain:.2g}")
-    if signals.work is None:
+    if too_little:
         reason = f"its update lowered the loss by {gain:.2g}, and an honest one by {reference_gain.value:.2g}"
         return Ruling(Verdict.NO_GAIN, reason)
     if cosine < LEAST_COSINE:
@@ -55,7 +69,8 @@ def verdict_on_signals(signals: Signals, cosine: float, reference_gain: Estimate
     if gain < min(0, reference_gain.value) - 2 * signals.gain.error:
         # Of many hotkeys that send one harmful update, some will show work by chance.
         return Ruling(Verdict.HELD, "its update raised the loss, and by more than an honest one")
-    if gain < 2 * signals.gain.error and signals.work.value <= NOISE_ERRORS * signals.work.error:
+    clear_work = signals.work is not None and signals.work.value > NOISE_ERRORS * signals.work.error
+    if not (gains_clearly(signals) or clear_work):
         # Late in a run gain cannot tell a harmful update from a good one, and a standing vouches only for the past.
         return Ruling(Verdict.HELD, "its update shows neither clear gain nor clear work in this round")
     return PASSED
@@ -87,12 +102,12 @@ class Cohort:
 
 
 def verdict_of(signals: Signals, cosine: float, standing: Standing, cohort: Cohort) -> Ruling:
-    """The verdict on a measured update. `standing` is its miner's, with this round counted."""
+    """The verdict on a measured update. `standing` is its miner's, with this round counted unless work is owed."""
     ruling = verdict_on_signals(signals, cosine, cohort.reference_gain)
     convincing = is_convincing(signals, cohort.reference_gain)
     if ruling != PASSED or cohort.trusts(standing, convincing):
         return ruling
-    if standing.shows_no_work:
+    if standing.rounds and standing.shows_no_work:
         return Ruling(Verdict.NO_WORK, "its updates help its own rows no more than they help any others")
     if not convincing and standing.significance < 2:
         return Ruling(Verdict.HELD, "its update passed, but shows neither clear gain nor work yet")
@@ -123,8 +138,7 @@ def rosters(
     return everyone + [(trusted, length) for length in STEP_LENGTHS if trusted]
 
 
-def held_but(findings: Mapping[int, Finding], roster: Container[int]) -> dict[int, Finding]:
+def held_but(findings: Mapping[int, Finding], roster: Container[int], reason: str = RAISED) -> dict[int, Finding]:
     """The findings once the step has been taken with `roster` alone."""
-    reason = "its update passed, but the average with it raised the loss"
     left_out = [uid for uid, finding in findings.items() if finding.verdict is Verdict.MERGED and uid not in roster]
     return dict(findings) | {uid: replace(findings[uid], verdict=Verdict.HELD, reason=reason) for uid in left_out}

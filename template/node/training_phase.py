@@ -32,11 +32,16 @@ async def train_until_deadline(
     batch: int,
     receipt: Receipt | None = None,
     head_start: Update | None = None,
+    stop: int | None = None,
 ) -> Trained:
-    """Run the strategy in a thread, on the rows that belong to `name`. Raises Setback if the phase is over."""
-    if await chain.block() >= round_.stop:
+    """Run the strategy in a thread, on the rows that belong to `name`. Raises Setback if the phase is over.
+
+    It has until the block `stop`, or else until the round's.
+    """
+    stop = stop or round_.stop
+    if await chain.block() >= stop:
         raise Setback("its training phase is over")
-    async with chain.deadline(round_.stop) as passed:
+    async with chain.deadline(stop) as passed:
         job = Job(
             learner=head.run.learner,
             dataset=head.run.dataset,

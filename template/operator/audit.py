@@ -162,9 +162,11 @@ class Audit:
         blobs = self._blobs
         entries = {}
         for uid, receipt in receipts.items():
-            if (raw := blobs.find(receipt.manifest or "")) is None or _signals(receipt) is None:
-                if _signals(receipt):
-                    yield Fault(tally.round, uid, "the update that its receipt names is missing")
+            # Work can overflow after the seal. That leaves an update that was merged with no signals.
+            if _signals(receipt) is None and receipt.verdict is not Verdict.MERGED:
+                continue
+            if (raw := blobs.find(receipt.manifest or "")) is None:
+                yield Fault(tally.round, uid, "the update that its receipt names is missing")
                 continue
             manifest = Manifest.decode(raw)
             if not _signed(manifest, receipt.hotkey) or manifest.round != tally.round:
@@ -176,10 +178,14 @@ class Audit:
         measured = self._judge.measure(case, with_work=[uid for uid in stated if stated[uid].work])
         reference = measured.reference_gain
         loosest = max(map(_tolerance, stated.values()), default=TOLERANCE)
-        if entries and not _close(reference, Estimate(*tally.reference_gain), loosest):
+        if stated and not _close(reference, Estimate(*tally.reference_gain), loosest):
             yield Fault(tally.round, None, "the reference's gain measures differently")
         for uid, finding in measured.findings.items():
-            if not (finding.signals and _agree(stated[uid], finding.signals, reference)):
+            if uid in stated:
+                agrees = finding.signals is not None and _agree(stated[uid], finding.signals, reference)
+            else:
+                agrees = finding.signals is not None and not finding.signals.finite
+            if not agrees:
                 yield Fault(tally.round, uid, "its gain or work measures differently from its receipt")
         for seal in self._seals.values():
             if (seal.signer, seal.round) == (self._signer, tally.round):

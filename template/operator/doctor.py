@@ -1,34 +1,48 @@
 """`waggle doctor`: all that can be checked before a registration is paid for."""
 
 import asyncio
+import math
 import secrets
 import shutil
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import psutil
 from rich.filesize import decimal
 
 from template import __version__, consensus
-from template.averaging.state import BYTES_PER_VALUE
+from template.averaging.state import BYTES_PER_VALUE, State
 from template.chain.client import Chain
 from template.chain.keys import open_wallet
 from template.errors import BadMessage, Setback, WaggleError
 from template.node.placing import settle_in
 from template.operator.enquiry import Visit
-from template.operator.requirements import STATES_HELD, Pace, disk_bytes
+from template.operator.requirements import STATES_HELD, Pace, disk_bytes, typical_rows
 from template.protocol import Request
+from template.report.journal import read_events
 from template.settings import Settings, host_of
 from template.storage.bucket import Bucket
 from template.storage.web import Web
 from template.training.devices import device_name
 from template.training.inputs import located
 from template.training.learner import Learner
+from template.validator.budget import Budget, Load, overrun_blocks
+from template.validator.capacity import Capacity, Disk
+from template.validator.reference import THINNEST
+from template.validator.rehearsal import rehearsed_costs
 
 Outcome = Literal["ok", "todo", "warn", "fail", "skip"]
 Found = tuple[Outcome, str]
+FASTER = "Use a faster device, or several."
+RAISE_CAPACITY = {
+    "device": FASTER,
+    "link": "Use a faster link.",
+    "disk": "Name a larger or faster disk with --neuron.dir.",
+    "spec": "Only the owner can raise scoring.max_screened.",
+}
 
 
 @dataclass(frozen=True)
@@ -57,6 +71,7 @@ class Doctor:
             ("spec", ("chain",), self._spec),
             ("model", ("spec",), self._model),
             ("deadline", ("model",), self._deadline),
+            *([("capacity", ("model",), self._capacity)] if self._validating else []),
             ("disk", ("model",), self._disk),
             ("port", ("chain",), self._port),
             ("bucket", (), self._bucket),
@@ -121,39 +136,80 @@ class Doctor:
         self._pace = await asyncio.to_thread(Pace.measure, learner, self._data, self._batch)
         if (needed := int(STATES_HELD * BYTES_PER_VALUE * learner.size)) > psutil.virtual_memory().available:
             return "fail", f"The shared state needs {decimal(needed)} of memory beside the model. Free or add some."
+        if self._validating:
+            state = State.at_rest(self._layout, learner.weights())
+            self._costs = await asyncio.to_thread(
+                rehearsed_costs, learner, state, typical_rows(self._data, self._batch)
+            )
         how = f"in {learner.precision}{', compiled' * learner.compiled}, {learner.micro_batch} rows at once"
         return "ok", f"{learner.size:,} weights train on {device_name(learner.device)}, {how}."
 
     @property
     def _updates(self) -> int:
-        return min(len(consensus.miners(self._graph)), self._charter.spec.scoring.max_screened)
+        """The most that a validator fetches in a round."""
+        budget = Budget.at_the_deadline(self._costs, self._round, self._client.block_time, lanes=1)
+        tested = max(1, int(budget.room(Load())))
+        return min(len(consensus.miners(self._graph)), self._charter.spec.scoring.max_screened, tested)
 
     async def _deadline(self) -> Found:
         spec = self._charter.spec
         block = self._client.block_time
         training = self._pace.step * spec.inner.steps
-        screening = self._pace.screening(spec, self._updates)
         phase = (spec.timing.train - consensus.COMMIT_MARGIN) * block
-        round_ = spec.timing.blocks * block
-        room = round_ if not self._validating else phase
-        faster = "Use a faster device, or several."
+        if self._validating:
+            return self._time_for_the_reference(training)
+        room = spec.timing.blocks * block
         said = f"A round's training takes {training:.1f} s of {room:.0f} s."
         if training > room:
-            return "fail", f"{said} {faster}"
-        if self._validating:
-            room = (spec.timing.screen - consensus.COMMIT_MARGIN) * block
-            said += f" Screening {self._updates} updates takes {screening:.1f} s of {room:.0f} s."
-            return ("fail", f"{said} Use a faster device.") if screening > room else ("ok", said)
+            return "fail", f"{said} {FASTER}"
         if self._settings.batch and training < phase / 2 and self._batch < spec.inner.max_batch:
             said += f" A larger --neuron.batch, up to {spec.inner.max_batch}, would earn more."
         return "ok", said
 
+    @property
+    def _round(self) -> consensus.Round:
+        return consensus.Calendar(self._charter.spec.timing, 0).round(0)
+
+    @property
+    def _folder(self) -> Path:
+        return self._settings.folder(getattr(self, "_hotkey", "")).resolve()
+
+    @property
+    def _on_its_disk(self) -> Path:
+        """The folder, or the nearest above it that exists."""
+        return next(path for path in (self._folder, *self._folder.parents) if path.exists())
+
+    def _time_for_the_reference(self, training: float) -> Found:
+        room = (self._round.commit + overrun_blocks(self._round)) * self._client.block_time
+        said = f"A round's training takes {training:.1f} s of {room:.0f} s."
+        if training > THINNEST * room:
+            return "fail", f"{said} {FASTER}"
+        return ("warn", f"{said} The reference will have fewer rows. {FASTER}") if training > room else ("ok", said)
+
+    async def _capacity(self) -> Found:
+        """The link is known only from rounds that the validator has played."""
+        budget = Budget.at_the_deadline(self._costs, self._round, self._client.block_time, lanes=1)
+        disk = await asyncio.to_thread(Disk.timed, self._on_its_disk)
+        rates = [event["link_rate"] for event in read_events(self._folder, "round") if event.get("link_rate")]
+        cap = self._charter.spec.scoring.max_screened
+        capacity = Capacity.of(budget, self._layout, rates[-1] if rates else math.inf, disk, cap)
+        miners = len(consensus.miners(self._graph))
+        said = f"With one rank, it {capacity}. The subnet has {miners} miners."
+        if not capacity.updates:
+            return "fail", f"{said} {RAISE_CAPACITY[capacity.limit]}"
+        if not rates:
+            needed = min(miners, capacity.updates) * self._layout.update_size / budget.seconds_to_fetch(Load())
+            said += f" Its link is measured once it runs, and needs {8 * needed / 1e6:.2g} Mbit/s down."
+        if capacity.updates < miners:
+            return "warn", f"{said} It will test a sample, and pay them all. {RAISE_CAPACITY[capacity.limit]}"
+        return "ok", said
+
     async def _disk(self) -> Found:
-        folder = self._settings.folder(getattr(self, "_hotkey", "")).resolve()
+        folder = self._folder
         updates = self._updates + 1 if self._validating else 2
         needed = disk_bytes(self._charter.spec, self._layout, self._data, self._settings, updates)
         used = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-        free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+        free = shutil.disk_usage(self._on_its_disk).free
         said = f"The run needs up to {decimal(needed)} in {folder}, and {decimal(free)} is free."
         return ("ok", said) if needed <= free + used else ("fail", f"{said} Name another with --neuron.dir.")
 

@@ -7,6 +7,7 @@ from typing import Self
 
 from template.averaging.parts import Layout
 from template.averaging.state import BYTES_PER_VALUE
+from template.data.shards import Row
 from template.node.anchors import step_rounds
 from template.protocol import DataIndex
 from template.settings import Settings
@@ -15,6 +16,13 @@ from template.training.learner import Learner
 from template.training.tuning import made_up_rows, rehearse
 
 STATES_HELD = 3  # the one in force and the next, an update, and the best weights
+
+
+def typical_rows(data: DataIndex, count: int) -> list[Row]:
+    """Random ones of the data's mean length, since a hotkey with no UID is sent no shard."""
+    per_token = 3 if data.vocab_size <= 1 << 16 else 5  # bytes, with its flags
+    mean = sum(shard.size for shard in data.train) // per_token // sum(shard.rows for shard in data.train)
+    return made_up_rows(data, count, max(2, min(data.max_length, mean)))
 
 
 @dataclass(frozen=True)
@@ -26,23 +34,13 @@ class Pace:
 
     @classmethod
     def measure(cls, learner: Learner, data: DataIndex, batch: int) -> Self:
-        """On random rows of the data's mean length, since a hotkey with no UID is sent no shard."""
-        per_token = 3 if data.vocab_size <= 1 << 16 else 5  # bytes, with its flags
-        mean = sum(shard.size for shard in data.train) // per_token // sum(shard.rows for shard in data.train)
-        rows = made_up_rows(data, batch, max(2, min(data.max_length, mean)))
+        rows = typical_rows(data, batch)
         _, *steps = (rehearse(learner, rows) for _ in range(3))  # the first warms up
         precision = next(iter(learner.score_precisions), "fp32")
         learner.losses(rows, precision)
         began = time.monotonic()
         learner.losses(rows, precision)
         return cls(fmean(steps), (time.monotonic() - began) / batch)
-
-    def screening(self, spec: Spec, updates: int) -> float:
-        """Seconds for that many updates and the reference, with one check of the step."""
-        rows = spec.scoring
-        return self.row_loss * (
-            (3 + 2 * updates) * rows.fresh_rows + 2 * updates * rows.own_rows + rows.validation_rows
-        )
 
 
 def disk_bytes(spec: Spec, layout: Layout, data: DataIndex, settings: Settings, updates: int) -> int:

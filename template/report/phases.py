@@ -19,7 +19,10 @@ class Phases:
         try:
             yield
         finally:
-            self._seconds[phase] += time.monotonic() - began
+            self.add(phase, time.monotonic() - began)
+
+    def add(self, phase: str, seconds: float) -> None:
+        self._seconds[phase] += seconds
 
     def take(self) -> dict[str, float]:
         """The seconds in each phase since the last call. What is left over was spent waiting for blocks."""

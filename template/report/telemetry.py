@@ -19,6 +19,9 @@ GAUGES = {
     "train_loss": "The mean loss of the round's training, on a miner",
     "tokens_per_second": "While training",
     "weight": "This miner's share, from the validator that sealed",
+    "offered": "Updates that were committed in the last round, on a validator",
+    "tested": "Of those, the ones that it tested before its seal",
+    "capacity": "Updates that a validator can test in a round",
 }
 COUNTERS = {
     "tokens": "Tokens trained",
@@ -35,6 +38,8 @@ def round_line(event: Mapping[str, Any]) -> str:
     work += [f"{event['tokens_per_second']:,.0f} tokens/s", f"state {event['state_hash'][:12]}"]
     if "verdict" in event:
         outcome = f"weight {event['weight']:.3f}, {event['verdict']}: {event['reason']}"
+        if (scored := event.get("receipt_round", event["round"])) != event["round"]:
+            outcome = f"in round {scored}, {outcome}"
     else:
         outcome = f"roster {event['roster']}" if "roster" in event else "no receipt"
     phases = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in event["phases"].items())
@@ -55,6 +60,7 @@ class Telemetry:
         self._counters = {name: Counter(name, text, **shared) for name, text in COUNTERS.items()}
         self._seconds = Counter("phase_seconds", "Time in each phase", ["phase"], **shared)
         self._verdicts = Counter("verdicts", "This miner's rounds, by verdict", ["verdict"], **shared)
+        self._limits = Gauge("capacity_by_limit", "Updates that each thing allows in a round", ["limit"], **shared)
         ProcessCollector(registry=self._registry)
 
     @classmethod
@@ -88,6 +94,8 @@ class Telemetry:
         for phase, seconds in event["phases"].items():
             self._seconds.labels(phase).inc(seconds)
             figures[f"seconds/{phase}"] = seconds
+        for limit, updates in event.get("capacity_by_limit", {}).items():
+            self._limits.labels(limit).set(updates)
         if "verdict" in event:
             self._verdicts.labels(event["verdict"]).inc()
         for tracker in self._trackers:

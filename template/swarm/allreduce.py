@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import secrets
 import time
 from bisect import insort
@@ -15,6 +16,7 @@ from template.swarm.client import STREAMS, Source, Swarm
 from template.swarm.shares import parts_of, peers_of
 from template.tasks import each, together
 
+CHECKED_UPDATES = 2  # about how many updates' bytes a validator fetches to check another's average
 log = logging.getLogger(__name__)
 
 
@@ -56,12 +58,12 @@ class AllReduce:
     ) -> None:
         """Leave every averaged part of the seal among this node's blobs. Raises Setback.
 
-        With `check_all`, as for a validator that did not seal, every part is averaged here and none is taken on trust.
+        With `check_all`, as for a validator that did not seal, parts are averaged here and not taken on trust.
         `take` is given each part once, in a thread, while later ones are on their way.
         """
         seal = self._seal
         mine = set(parts_of(self._seal.reducers, self._swarm.peer_id))
-        own = sorted(range(len(seal.parts)) if check_all else mine, key=lambda index: (index not in mine, index))
+        own = sorted(self._parts_to_check() if check_all else mine, key=lambda index: (index not in mine, index))
         taking = asyncio.Semaphore(workers())  # which leaves threads for those that serve and store parts
 
         async def reduce() -> None:
@@ -82,6 +84,13 @@ class AllReduce:
             await together([reduce(), *map(gather, sorted(set(range(len(seal.parts))).difference(own)))])
         finally:
             greetings.cancel()
+
+    def _parts_to_check(self) -> list[int]:
+        """All of them, unless this node lacks many of the updates, as it does if it tested another sample."""
+        count = len(self._seal.parts)
+        lacking = sum(member.manifest not in self._swarm.blobs for member in self._seal.roster)
+        checked = math.ceil(count * CHECKED_UPDATES / max(CHECKED_UPDATES, lacking))
+        return secrets.SystemRandom().sample(range(count), checked)
 
     async def test_reducers(self) -> None:
         """Ask each reducer for one of its parts at random, which benches those that lie or stall."""

@@ -4,8 +4,8 @@ import asyncio
 import ipaddress
 import logging
 import struct
-from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import asynccontextmanager, closing, suppress
 from functools import lru_cache
 from typing import Any, Self
@@ -60,6 +60,8 @@ class Link:
         self._on_stream: Callable[..., Awaitable[None]] | None = None
         self._connected: set[str] = set()  # peer IDs that need no dialling, as far as is known
         self._idle: defaultdict[str, dict[Stream, asyncio.TimerHandle]] = defaultdict(dict)  # by peer ID
+        self._reading: defaultdict[str, set[asyncio.StreamReader]] = defaultdict(set)  # replies, by peer ID
+        self._replied: Counter[str] = Counter()  # bytes, by peer ID
         self.bytes_sent = 0
         self.bytes_received = 0
         self.overrides = dict(overrides or {})
@@ -101,7 +103,13 @@ class Link:
         traffic = {"bytes_sent": self.bytes_sent, "bytes_received": self.bytes_received}
         self.bytes_sent = 0
         self.bytes_received = 0
+        self._replied.clear()
         return traffic
+
+    def received_from(self, peer_id: str) -> int:
+        """The bytes of its replies since `take_traffic`, with those of replies that are still arriving."""
+        readers: Iterable[Any] = self._reading.get(peer_id, ())
+        return self._replied[peer_id] + sum(len(reader._buffer) for reader in readers)
 
     async def public_ip(self) -> IPAddress | None:
         """A public address of this machine's own, if it has one."""
@@ -235,11 +243,14 @@ class Link:
             status, size = REPLY_HEADER.unpack(await self._read(reader, REPLY_HEADER.size))
             if status not in list(Status) or size > (limit if status == Status.OK else 200):
                 raise BadMessage(f"it offered {size} bytes with status {status}, where at most {limit} belong")
+            self._reading[peer.peer_id].add(reader)
             body = await self._read(reader, size)
             if status == Status.OK:
+                self._replied[peer.peer_id] += size
                 idle[stream] = asyncio.get_running_loop().call_later(IDLE_SECONDS, close)
             return Status(status), body
         finally:
+            self._reading[peer.peer_id].discard(reader)
             if stream not in idle:
                 close()
 

@@ -11,6 +11,8 @@ from template.protocol import Manifest, Peer, digest_of
 class Precedence:
     """Others get only as many parts as every validator is ahead of a pace that would end halfway through the reveal.
 
+    It lasts for the reveal's `seconds`, and for as long again from when a validator first asks, which may be late.
+
     A part counts once it is asked for, so the lead is overstated by those in flight, and an update of no more parts
     than a peer has streams is not protected.
     """
@@ -19,6 +21,7 @@ class Precedence:
         parts = Manifest.decode(manifest).parts
         self._began = time.monotonic()
         self._seconds = seconds
+        self._lasts = seconds
         self._parts = set(parts)
         self.first_parts = dict(zip([digest_of(manifest)], parts, strict=False))
         self._taken: dict[int | None, set[str]] = {}  # by each validator
@@ -32,11 +35,12 @@ class Precedence:
 
     def end(self) -> None:
         self._seconds = 0
+        self._lasts = 0
         self._changed.set()
 
     def _may_lend(self, spent: float) -> bool:
         taken = min(map(len, self._taken.values()), default=len(self._parts))
-        if spent >= self._seconds or taken == len(self._parts):
+        if spent >= self._lasts or taken == len(self._parts):
             return True
         return taken - len(self._parts) * spent / (self._seconds / 2) >= self._lent + 1
 
@@ -47,9 +51,11 @@ class Precedence:
         while uid not in self._taken and not self._may_lend(spent := time.monotonic() - self._began):
             self._changed.clear()
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._seconds - spent):
+                async with asyncio.timeout(self._lasts - spent):
                     await self._changed.wait()
         if uid in self._taken:
+            if self._seconds and not self._taken[uid]:
+                self._lasts = time.monotonic() - self._began + self._seconds
             self._taken[uid].add(digest)
             self._changed.set()
         else:

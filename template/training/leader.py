@@ -5,9 +5,10 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from template.settings import Compute
 from template.spec import Spec
 from template.training.changes import Changes
 from template.training.devices import pick_device
+from template.training.lanes import Lane, Parting
 from template.training.learner import Halted, Learner, Losses
 from template.training.ranks import RankLearner, rank_count
 
@@ -44,20 +46,26 @@ class _Mirrors:
 
     def __init__(self) -> None:
         self._mirrored: Learner | None = None
+        self.parting = Parting(lambda: _relay(("serve",)))
+
+    def tell(self, call: tuple[Any, ...] | None) -> None:
+        """None dismisses them."""
+        self.parting.come_together()
+        _relay(call)
 
     def build(self, leader: Learner, *arguments: Any) -> None:
         self._mirrored = leader
-        _relay(("build", *arguments))
+        self.tell(("build", *arguments))
 
     def call(self, leader: Learner, *call: Any) -> None:
         if leader is not self._mirrored:  # the ranks would wait for each other for ever
             raise RuntimeError("This learner has been replaced, and the other ranks mirror it no longer.")
-        _relay(call)
+        self.tell(call)
 
     def release(self, leader: Learner) -> None:
         if leader is self._mirrored:
             self._mirrored = None
-            _relay(("release",))
+            self.tell(("release",))
 
 
 _mirrors = _Mirrors()
@@ -98,6 +106,9 @@ class Leader(RankLearner):
 
     def _check_halt(self) -> None:
         """A call that has been announced must run to its end."""
+
+    def other_ranks(self) -> list[Callable[..., Any]]:
+        return [] if self.sharded else [partial(_mirrors.parting.ask, rank) for rank in range(1, self.ranks)]
 
     def release(self) -> None:
         _mirrors.release(self)
@@ -158,11 +169,13 @@ def make_learner(spec: Spec, data: DataIndex, compute: Compute, halt: threading.
 def _mirror() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # rank 0 may need this rank in order to save, and then dismisses it
-    learner = None
     while (call := _relay()) is not None:
         name, *args = call
         if name == "build":
             learner = RankLearner(*args)
+            lane = Lane(learner)
+        elif name == "serve":
+            lane.serve()
         else:
             getattr(learner, name)(*args)
 
@@ -182,8 +195,8 @@ def leading(compute: Compute) -> Iterator[None]:
         try:
             yield
         except (WaggleError, SystemExit):
-            _relay(None)
+            _mirrors.tell(None)
             raise
-        _relay(None)
+        _mirrors.tell(None)
     finally:
         dist.destroy_process_group()

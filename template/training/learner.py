@@ -5,7 +5,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -125,6 +125,14 @@ class Learner:
     def configure(self, micro_batch: int, compiled: bool) -> None:
         self.micro_batch = micro_batch
         self._compiler.switch(compiled)
+
+    def alone(self) -> "Learner":
+        """This rank's model, to measure with while the other ranks do the same with theirs."""
+        return self
+
+    def other_ranks(self) -> list[Callable[..., Any]]:
+        """A way to ask each of those that can work alone."""
+        return []
 
     def named(self, weights: Tensor) -> dict[str, Tensor]:
         """Views of a flat vector, by parameter name."""

@@ -69,6 +69,14 @@ class RankLearner(Learner):
         dist.all_gather_object(everyones, super()._fast_precisions())
         return min(everyones, key=len)
 
+    def alone(self) -> Learner:
+        """A plain learner around the same model. Under FSDP no rank can work without the others."""
+        if self.sharded:
+            return self
+        plain = Learner.__new__(Learner)
+        vars(plain).update(vars(self), ranks=1, _host=torch.device("cpu"))
+        return plain
+
     def _placed(self, parameter: Tensor, values: Tensor) -> Tensor:
         return from_leader(parameter, values)
 

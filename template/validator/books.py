@@ -9,7 +9,7 @@ from template.files import write_atomically
 from template.incentive.judge import Judgement
 from template.incentive.standings import Standings
 from template.node.node import Node
-from template.protocol import RECEIPT_VERSION, Message, Receipt, Tally
+from template.protocol import RECEIPT_VERSION, Message, Receipt, Tally, Verdict
 from template.report.journal import SCORES_FILE, append_lines, last_lines
 from template.storage.blobs import PUBLIC
 from template.validator.collecting import Entry
@@ -75,16 +75,20 @@ class Bookkeeper:
 
     async def enter(self, entries: Sequence[Entry], judgement: Judgement, tally: Tally) -> None:
         """Count a round. `tally` is unsigned, and has no receipts yet."""
+        self.books = await asyncio.to_thread(self._written, entries, judgement, tally)
+        self._show(logged=())
+        for r in self.books.receipts:
+            level = logging.DEBUG if r.verdict is Verdict.SKIPPED else logging.INFO  # there may be hundreds
+            log.log(level, "Round %d, UID %d: weight %.3f, %s: %s", r.round, r.uid, r.weight, r.verdict, r.reason)
+
+    def _written(self, entries: Sequence[Entry], judgement: Judgement, tally: Tally) -> Books:
         sign = self._node.wallet.sign
         shares = judgement.standings.shares([entry.miner for entry in entries])
         receipts = [receipt_for(entry, judgement, tally, shares[entry.miner.uid]).signed(sign) for entry in entries]
         tally = tally.model_copy(update={"receipts": {receipt.uid: receipt.digest for receipt in receipts}})
         books = Books(standings=judgement.standings, tally=tally.signed(sign), receipts=receipts)
-        await asyncio.to_thread(write_atomically, self._path, books.encode())
-        self.books = books
-        self._show(logged=())
-        for r in receipts:
-            log.info("Round %d, UID %d: weight %.3f, %s: %s", r.round, r.uid, r.weight, r.verdict, r.reason)
+        write_atomically(self._path, books.encode())
+        return books
 
     def _show(self, logged: Container[bytes]) -> None:
         """Log and serve the books' receipts. After a restart, some or all are `logged` already."""

@@ -1,25 +1,25 @@
-"""A validator's collection of the updates that were committed for a round."""
+"""Fetching one miner's update, and refusing it if it breaks the protocol."""
 
 import asyncio
 import math
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import count
 
 from template.chain.keys import verify
 from template.consensus import Round
 from template.errors import BadMessage, Setback
-from template.incentive.judge import Submission
+from template.incentive.case import Submission
 from template.incentive.screen import Refusal, check_manifest
-from template.incentive.standings import Standings
 from template.metagraph import Neuron
 from template.node.run import Run
 from template.protocol import Commitment, Kind, Manifest, Peer, Verdict
 from template.storage.blobs import round_shelf
 from template.swarm.allreduce import manifest_size
 from template.swarm.client import STREAMS, Swarm
-from template.tasks import together
+from template.tasks import each
+from template.validator.downlink import Transfer
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,12 @@ class Entry:
         return self.outcome.verdict if isinstance(self.outcome, Refusal) else None
 
 
+def _unbound(peer_id: str) -> Refusal:
+    return Refusal(Verdict.UNBOUND, f"the peer {peer_id} that it named has not vouched for its hotkey")
+
+
 class Collector:
-    """Fetches one round's updates in its reveal phase, and refuses those that break the protocol."""
+    """Fetches and checks one round's updates. `Intake` decides whose, and when."""
 
     def __init__(self, swarm: Swarm, run: Run, base: str, round_: Round, rows_hash: str, block_time: float) -> None:
         self._swarm = swarm
@@ -48,33 +52,39 @@ class Collector:
         self._base = base
         self._round = round_
         self._rows_hash = rows_hash
-        self._seconds = (round_.reveal - round_.commit) * block_time
+        self._longest = 2 * (round_.end - round_.start) * block_time  # a transfer's own clock ends it sooner
+        self.seconds = (round_.reveal - round_.commit) * block_time  # that a miner has, once it is asked
+        self.update_size = run.layout.update_size
+        self.most_screened = run.spec.scoring.max_screened
 
-    async def collect(self, miners: list[Neuron], standings: Standings) -> dict[int, Entry]:
-        """Every miner's entry, by UID. Each has the whole reveal phase to itself, whatever the others do."""
-        committed = []
+    def sort(self, miners: Sequence[Neuron]) -> tuple[dict[int, Entry], list[Neuron], list[Neuron]]:
+        """By their commitments: the entries of those refused, the auxiliary peers, and those with an update."""
+        refused = {}
+        by_kind: dict[Kind, list[Neuron]] = {Kind.AUXILIARY: [], Kind.UPDATE: []}
         for miner in miners:
-            with suppress(Refusal, BadMessage):
-                if self._commitment(miner).kind is Kind.UPDATE:
-                    committed.append(miner)
-        places = standings.places(committed, self._run.spec.scoring.max_screened, self._round.number)
-        return {entry.miner.uid: entry for entry in await together(self._entry(m, m.uid in places) for m in miners)}
+            try:
+                by_kind[self._commitment(miner).kind].append(miner)
+            except Refusal as refusal:
+                refused[miner.uid] = Entry(miner, refusal)
+            except BadMessage as error:
+                refused[miner.uid] = Entry(miner, Refusal(Verdict.INVALID, str(error)))
+        return refused, by_kind[Kind.AUXILIARY], by_kind[Kind.UPDATE]
 
-    async def _entry(self, miner: Neuron, has_place: bool) -> Entry:
+    def transfer(self, miner: Neuron) -> Transfer:
+        peer_id = self._commitment(miner).peer_id
+        return Transfer(self.update_size, self.seconds, lambda: self._swarm.link.received_from(peer_id))
+
+    async def entry(self, miner: Neuron, transfer: Transfer) -> Entry:
+        commitment = self._commitment(miner)
         peer = manifest = digest = None
         try:
-            commitment = self._commitment(miner)
-            if commitment.kind is Kind.AUXILIARY:
-                return await self._auxiliary(miner, commitment.peer_id)
-            if not has_place:
-                raise Refusal(Verdict.SKIPPED, "the round's places were full, so its standing stays as it is")
-            async with asyncio.timeout(self._seconds):
-                peer = await self._bound_peer(miner, commitment.peer_id)
+            async with transfer.timed():
+                peer = await self._bound_peer(miner, commitment.peer_id, self._longest)
                 digest = commitment.digest
                 first = asyncio.create_task(self._first_part(peer, digest))
                 try:
                     manifest = await self._manifest(miner, peer, digest)
-                    outcome: Submission | Refusal = await self._submission(peer, manifest, first)
+                    outcome: Submission | Refusal = await self._submission(peer, manifest, first, transfer)
                 finally:
                     first.cancel()
         except Refusal as refusal:
@@ -82,8 +92,9 @@ class Collector:
         except BadMessage as error:
             outcome = Refusal(Verdict.INVALID, str(error))
         except (Setback, TimeoutError) as error:
-            cause = str(error) or f"it took over {self._seconds:.0f} s"
-            outcome = Refusal(Verdict.WITHHELD, f"it committed an update and did not deliver it: {cause}")
+            cause = str(error) or f"it took over {self.seconds:.0f} s in which the validator's link had room for it"
+            withheld = Refusal(Verdict.WITHHELD, f"it committed an update and did not deliver it: {cause}")
+            outcome = withheld if peer else _unbound(commitment.peer_id)
         return Entry(miner, outcome, peer, manifest, digest)
 
     def _commitment(self, miner: Neuron) -> Commitment:
@@ -92,25 +103,25 @@ class Collector:
             raise Refusal(Verdict.ABSENT, f"it committed no update by block {self._round.commit}")
         return commitment
 
-    async def _auxiliary(self, miner: Neuron, peer_id: str) -> Entry:
+    async def auxiliary(self, miner: Neuron) -> Entry:
         outcome = Refusal(Verdict.ABSENT, "it is an auxiliary peer, which does not train")
         with suppress(Refusal):
-            return Entry(miner, outcome, await self._bound_peer(miner, peer_id), auxiliary=True)
+            peer = await self._bound_peer(miner, self._commitment(miner).peer_id, self.seconds / 2)
+            return Entry(miner, outcome, peer, auxiliary=True)
         return Entry(miner, outcome)
 
-    async def _bound_peer(self, miner: Neuron, peer_id: str) -> Peer:
+    async def _bound_peer(self, miner: Neuron, peer_id: str, seconds: float) -> Peer:
         peer = Peer(uid=miner.uid, peer_id=peer_id, address=miner.address)
         swarm = self._swarm
         if not swarm.peers.is_bound(miner.hotkey, peer_id):
-            await swarm.greet(peer, self._seconds / 2)
+            await swarm.greet(peer, seconds)
         if not swarm.peers.is_bound(miner.hotkey, peer_id):
-            raise Refusal(Verdict.UNBOUND, f"the peer {peer_id} that it named has not vouched for its hotkey")
+            raise _unbound(peer_id)
         return peer
 
     async def _fetch(self, peer: Peer, digest: str, size: int) -> None:
         shelf = round_shelf(self._round.number)
-        seconds = self._seconds
-        await self._swarm.fetch(digest, size, [peer], seconds, shelf, patience=seconds / 2, wait=True)
+        await self._swarm.fetch(digest, size, [peer], self._longest, shelf, patience=self.seconds / 2, wait=True)
 
     async def _first_part(self, peer: Peer, manifest: str) -> None:
         """It keeps the link busy while the manifest is read and the other parts are asked for."""
@@ -118,14 +129,16 @@ class Collector:
             return
         size = self._run.layout.update.size(self._run.layout.counts[0])
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._seconds / 8):
+            async with asyncio.timeout(self.seconds / 8):
                 await self._swarm.fetch_first_part(peer, manifest, size, round_shelf(self._round.number))
 
     async def _manifest(self, miner: Neuron, peer: Peer, digest: str) -> Manifest:
         await self._fetch(peer, digest, manifest_size(self._run.layout))
         return Manifest.decode(self._swarm.blobs.get(digest)).verified(verify, miner.hotkey)
 
-    async def _submission(self, peer: Peer, manifest: Manifest, first: asyncio.Task[None]) -> Submission:
+    async def _submission(
+        self, peer: Peer, manifest: Manifest, first: asyncio.Task[None], transfer: Transfer
+    ) -> Submission:
         run = self._run
         number = self._round.number
         layout = self._run.layout
@@ -138,20 +151,25 @@ class Collector:
             inner=run.spec.inner,
             parts=len(layout),
         )
-        sizes = [layout.update.size(values) for values in layout.counts]
-        began = time.monotonic()
-        norms = await together(self._part(peer, first, *part) for part in zip(count(), manifest.parts, sizes))
-        self._swarm.conduct.delivered(peer, sum(sizes), time.monotonic() - began)
+        norms = [math.nan] * len(layout)
+
+        async def take(index: int) -> None:
+            size = layout.update.size(layout.counts[index])
+            await (transfer.turn() if index else first)
+            norms[index] = await self._part(peer, index, manifest.parts[index], size)
+            transfer.got_part(size)
+
+        began = time.monotonic() - transfer.paused_for
+        await each(take, range(len(layout)), 2 * STREAMS)  # some wait for a stream, so that none is ever idle
+        self._swarm.conduct.delivered(peer, transfer.size, max(0.0, time.monotonic() - transfer.paused_for - began))
         stream = run.dataset.stream(run.spec, self._rows_hash, manifest.signer, number)
         norm = math.hypot(*norms)
         return replace(
             Submission.of(manifest, stream, self._swarm.blobs.get), norm=norm if math.isfinite(norm) else None
         )
 
-    async def _part(self, peer: Peer, first: asyncio.Task[None], index: int, digest: str, size: int) -> float:
+    async def _part(self, peer: Peer, index: int, digest: str, size: int) -> float:
         """Returns its norm, or NaN if it is malformed. The screen refuses it then, from bytes that an audit has too."""
-        if not index:
-            await first
         await self._fetch(peer, digest, size)
         layout = self._run.layout.at(self._round.number)
         with suppress(BadMessage):

@@ -26,6 +26,7 @@ class LocalChain:
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
+        self._steady = False
         self.endpoint = ""
         self.quorum = 1  # blocks do not hurry until this many clients have connected
         self.hurries = True
@@ -75,6 +76,11 @@ class LocalChain:
     def allow_hurrying(self, allowed: bool) -> None:
         self.hurries = allowed
 
+    def keep_steady(self) -> None:
+        """Never hurry again. Then the chain waits for no one, as a live one does."""
+        self._steady = True
+        self._all_waiting.clear()
+
     def stall(self, seconds: float) -> None:
         """Make no block for a while. The connections that are open stay open, and are never answered again."""
         self._silenced = set(self.clients)
@@ -91,7 +97,7 @@ class LocalChain:
     def _hurry_if_idle(self) -> None:
         if len(self.clients) >= self.quorum:
             self.quorum = 1
-            if self.hurries and self._waiting >= self.clients:
+            if self.hurries and not self._steady and self._waiting >= self.clients:
                 self._all_waiting.set()
 
     async def _idle_until(self, client: ServerConnection, done: Callable[[], bool]) -> None:

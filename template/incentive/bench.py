@@ -1,0 +1,111 @@
+"""One rank's place for testing a round's updates: it decodes them on its device, and measures them there."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from template.averaging.parts import Layout
+from template.averaging.workspace import CPU
+from template.data.shards import Row
+from template.errors import first_line
+from template.incentive.gauge import Gauge, OwnRows, Reading, Stop
+from template.training.devices import free_memory
+from template.training.learner import Learner
+
+PASS_BYTES = 3 << 30  # of a device's memory, for a forward pass and its logits
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Packed:
+    """An update as it came, and the scale that brings it to the reference's norm."""
+
+    part: Callable[[int], bytes]
+    scale: float
+
+
+def _screening_device(learner: Learner, weights: Tensor) -> torch.device:
+    """The learner's, if the weights, the reference and one update fit there once it has forgotten its training."""
+    if learner.device.type == "cpu":
+        return CPU
+    learner.rest()
+    vectors = 3 if weights.device == CPU else 2
+    return learner.device if free_memory(learner.device) >= vectors * weights.nbytes + PASS_BYTES else CPU
+
+
+class _Vectors:
+    """The three vectors of a bench, on one device."""
+
+    def __init__(
+        self, learner: Learner, layout: Layout, weights: Tensor, reference: Sequence[bytes], fresh: Sequence[Row]
+    ) -> None:
+        self._layout = layout
+        self._reference = layout.decode_update(reference, weights.device)
+        self.gauge = Gauge(learner, weights, self._reference, fresh)
+        self._delta = torch.empty_like(self._reference)  # for each update in turn
+        self._held: Packed | None = None
+
+    def delta(self, update: Packed) -> Tensor:
+        if update is not self._held:
+            self._held = None
+            self._layout.fill_update(self._delta, map(update.part, range(len(self._layout)))).mul_(update.scale)
+            self._held = update
+        return self._delta
+
+    def along_the_reference(self, update: Packed) -> float:
+        """Their dot product. Part by part, since a GPU's routine takes at most 2³¹ values."""
+        delta = self.delta(update)
+        return float(torch.stack([delta[part] @ self._reference[part] for part in self._layout.ranges]).sum())
+
+
+class Bench:
+    """It measures the update that it was last given. If its device fails at decoding, the CPU takes that over.
+
+    With no `weights`, the round's are those that the learner holds.
+    """
+
+    def __init__(
+        self, learner: Learner, number: int, weights: Tensor | None, reference: Sequence[bytes], fresh: Sequence[Row]
+    ) -> None:
+        self._learner = learner
+        self._layout = Layout(learner.spec.codec, learner.size).at(number)
+        self._weights = learner.weights() if weights is None else weights
+        self._reference = reference
+        self._fresh = fresh
+        self._device = _screening_device(learner, self._weights)
+        self._vectors: _Vectors | None = None
+
+    def _attempt(self, work: Callable[[_Vectors], T]) -> T:
+        while True:
+            try:
+                if self._vectors is None:
+                    weights = self._weights.to(self._device)
+                    self._vectors = _Vectors(self._learner, self._layout, weights, self._reference, self._fresh)
+                return work(self._vectors)
+            except RuntimeError as error:
+                if self._device == CPU:
+                    raise
+                cause = first_line(error)
+                log.warning("Decoding this round's updates on the CPU, as %s failed: %s", self._device, cause)
+                self._device = CPU
+                self._vectors = None
+
+    def open(self) -> str:
+        """Measure the reference. Returns the fastest precision that the round's signals allow."""
+        return self._attempt(lambda vectors: vectors.gauge.precision)
+
+    def take(self, update: Packed) -> None:
+        self._update = update
+
+    def gain(self, stop: Stop) -> tuple[Reading, float]:
+        """Also returns the update's dot product with the reference."""
+        update = self._update
+        return self._attempt(lambda on: (on.gauge.gain(on.delta(update), stop), on.along_the_reference(update)))
+
+    def work(self, gained: Reading, own: OwnRows, stop: Stop) -> Reading:
+        return self._attempt(lambda on: on.gauge.work(on.delta(self._update), gained, own, stop))

@@ -1,0 +1,173 @@
+"""A validator's downlink: how many updates it carries at once, and whether a slow one is the miner's fault.
+
+Nothing here reads a clock or a socket. `Downlink.tick` is told how much time has passed.
+"""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+
+FEW = 4  # updates at once, unless it takes more to fill the link
+MOST = 64
+FULL = 0.85  # of the best rate seen, from which the link counts as full
+MOST_PATIENCE = 2.0  # seconds for which a silent miner keeps its place
+MOST_INTERVAL = 5.0  # seconds over which a rate is measured
+
+
+class Transfer:
+    """One update of `size` bytes on its way. A miner has `seconds` to send it, counted only while the link has room.
+
+    `count` gives the bytes that have come from its miner so far.
+    """
+
+    def __init__(self, size: int, seconds: float, count: Callable[[], int]) -> None:
+        self.size = size
+        self.seconds = seconds
+        self.received = 0
+        self.paused_for = 0.0
+        self._count = count
+        self._counted_before = count()
+        self._in_parts = 0
+        self._had_room_for = 0.0
+        self._most_patience = min(MOST_PATIENCE, seconds / 4)
+        self._patience = self._most_patience  # time drains it, and bytes fill it again
+        self._placed = asyncio.Event()
+        self._placed.set()
+        self._timeout: asyncio.Timeout | None = None
+
+    @property
+    def stalled(self) -> bool:
+        """It comes at under half the pace that it needs. It is still listened to, but holds no place."""
+        return self._patience <= 0
+
+    @property
+    def placed(self) -> bool:
+        return self._placed.is_set()
+
+    @property
+    def overdue(self) -> bool:
+        return self._had_room_for >= self.seconds
+
+    def place(self, placed: bool) -> None:
+        if placed:
+            self._placed.set()
+        else:
+            self._placed.clear()
+
+    async def turn(self) -> None:
+        """Return when another part may be asked for."""
+        await self._placed.wait()
+
+    def got_part(self, size: int) -> None:
+        """One that came from a bucket is not in `count`."""
+        self._in_parts += size
+
+    def take_news(self) -> int:
+        """The bytes that have come since the last call."""
+        new = max(0, min(self.size, max(self._in_parts, self._count() - self._counted_before)) - self.received)
+        self.received += new
+        return new
+
+    def pass_time(self, seconds: float, room: float, new: int) -> None:
+        """`room` is from 0, for a link that had none for it, to 1. `new` bytes came in that time."""
+        if not self.placed:
+            self.paused_for += seconds
+            return
+        self._had_room_for += seconds * room
+        earned = 2 * self.seconds * new / self.size
+        self._patience = max(0.0, min(self._most_patience, self._patience + earned - seconds * room))
+        if self.overdue and self._timeout is not None and self._timeout.when() is None:
+            self._timeout.reschedule(0)
+
+    @asynccontextmanager
+    async def timed(self) -> AsyncIterator[None]:
+        """The block ends with TimeoutError once the transfer is overdue."""
+        try:
+            async with asyncio.timeout(None) as self._timeout:
+                yield
+        finally:
+            self._timeout = None
+
+
+class Downlink:
+    """Finds how many transfers fill the link, and gives those places to the earliest that are not stalled.
+
+    It keeps its width and its rate from round to round.
+    """
+
+    def __init__(self) -> None:
+        self.width = FEW
+        self.rate = math.inf  # bytes a second: the best that it has been seen to carry
+        self.begin_round(1, 1.0)
+
+    def begin_round(self, size: int, seconds: float) -> None:
+        """An update has `size` bytes, and a miner `seconds` to send it."""
+        self.tick_seconds = min(0.25, seconds / 32)
+        self._size = size
+        self._least_rate = size / seconds
+        self._interval = min(MOST_INTERVAL, seconds / 6)
+        self._now = 0.0
+        self._bytes = 0
+        self._busy_for = 0.0
+        self._recent = deque([(0.0, 0)])  # times, and the bytes that had come by then
+        self._best = 0.0
+        self._reviewed = (0.0, 0.0)  # when, and the best rate until then
+
+    def _flow(self) -> float:
+        """The rate over the last interval."""
+        self._recent.append((self._now, self._bytes))
+        while self._recent[1][0] <= self._now - self._interval:
+            self._recent.popleft()
+        since, before = self._recent[0]
+        return (self._bytes - before) / max(self._interval, self._now - since)
+
+    def _room(self, flow: float, moving: int) -> float:
+        """1 if a transfer could have had twice the rate that it needs, by its fair share or by what lay idle."""
+        if flow < self._least_rate / 16:  # a link that carries nothing holds no one up
+            return 1.0
+        return min(1.0, max(self._best / max(1, moving), self._best - flow) / (2 * self._least_rate))
+
+    def tick(self, seconds: float, transfers: Sequence[Transfer], crowded: bool) -> None:
+        """Account for the `seconds` since the last call. It is `crowded` if others are waiting for a place."""
+        news = [transfer.take_news() for transfer in transfers]
+        moving = sum(transfer.placed and not transfer.stalled for transfer in transfers)
+        self._now += seconds
+        self._bytes += sum(news)
+        self._busy_for += seconds * bool(moving)
+        flow = self._flow()
+        self._best = max(self._best, flow)
+        if self._bytes >= self._size or (self._bytes and self._busy_for >= 3 * self._interval):
+            self.rate = max(self._best, self._bytes / max(self._busy_for, 1e-6))
+        room = self._room(flow, moving)
+        for transfer, new in zip(transfers, news, strict=True):
+            # A long gap means that this process was frozen or starved, which is no miner's fault.
+            transfer.pass_time(min(seconds, 4 * self.tick_seconds), room, new)
+        if self._now >= self._reviewed[0] + self._interval:
+            self._review(flow, crowded and moving >= self.width)
+
+    def _review(self, flow: float, crowded: bool) -> None:
+        """Widen while that brings more, or while the link is not full. Otherwise, try one less."""
+        brought_more = flow > self._reviewed[1] * (1 + 0.5 / self.width)
+        if crowded and (brought_more or flow < FULL * self._best):
+            self.width = min(MOST, math.ceil(1.25 * self.width))
+        elif crowded:
+            self.width = max(FEW, self.width - 1)
+        self._reviewed = (self._now, self._best)
+
+    def deal(self, transfers: Sequence[Transfer], seconds: float) -> bool:
+        """Give places, in order, to as many as can arrive within `seconds`. Returns whether one more could."""
+        places = 0
+        due = 0  # bytes
+
+        def fits(left: int) -> bool:
+            return places < self.width and (due + left) / self.rate <= seconds
+
+        for transfer in transfers:
+            left = transfer.size - transfer.received
+            transfer.place(transfer.stalled or not places or fits(left))
+            if not transfer.stalled:
+                places += 1
+                due += left
+        return fits(self._size) or not (places or self._bytes)

@@ -1,0 +1,68 @@
+"""The honest update that a validator trains in each round. Every miner's is scaled to its length."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from template.chain.client import Chain
+from template.consensus import Round
+from template.errors import Setback
+from template.incentive.standings import weighted_median
+from template.node.head import Head
+from template.node.training_phase import train_until_deadline
+from template.protocol import Receipt
+from template.spec import Inner
+from template.training.job import Update, train
+from template.validator.budget import overrun_blocks
+from template.validator.costs import Timing
+
+THINNEST = 8  # the spec's batch is divided by at most this
+MOST_STRETCH = 1.5
+log = logging.getLogger(__name__)
+
+
+def batch_that_fits(inner: Inner, seconds: float, whole_seconds: float) -> int:
+    """`whole_seconds` is what a reference takes at the spec's batch."""
+    if whole_seconds <= seconds:
+        return inner.batch
+    return max(math.ceil(inner.batch / THINNEST), int(inner.batch * seconds / whole_seconds))
+
+
+class Reference:
+    """It always has all of the spec's steps, since half of them would make it well under half as long.
+
+    A slow validator trains on past the commit deadline. If that is not enough, it takes fewer rows in each step,
+    which shortens the update only a little. It makes that good by how much longer the paid miners' were last time.
+    """
+
+    def __init__(self, timing: Timing) -> None:
+        self._timing = timing  # at the spec's batch
+        self._thin = False
+        self._stretch = 1.0
+
+    async def train(self, chain: Chain, head: Head, round_: Round, secret: str) -> Update:
+        """On the rows that belong to `secret`. Raises Setback."""
+        inner = head.run.spec.inner
+        if (block := await chain.block()) >= round_.commit:
+            raise Setback("its training phase is over")
+        seconds = (round_.commit + overrun_blocks(round_) - block) * chain.block_time
+        batch = batch_that_fits(inner, seconds, self._timing.mean)
+        self._thin = batch < inner.batch
+        if self._thin:
+            log.warning("The reference has time for %d rows in a step, of the spec's %d", batch, inner.batch)
+        trained = await train_until_deadline(
+            chain, head, round_, train, name=secret, batch=batch, stop=round_.last_call
+        )
+        update = trained.update
+        self._timing.add(trained.seconds * inner.steps * inner.batch / max(1, update.rows))
+        if trained.ran_out_of_time:
+            raise Setback("its reference took all the time that there was to screen. It needs a faster device")
+        return replace(update, delta=update.delta.mul_(self._stretch)) if self._thin else update
+
+    def compare(self, norm: float, receipts: Sequence[Receipt]) -> None:
+        """Learn from the round in which the last reference had that `norm`."""
+        paid = [(receipt.norm, receipt.weight) for receipt in receipts if receipt.norm and receipt.weight]
+        if self._thin and paid:
+            theirs = weighted_median(*zip(*paid, strict=True))
+            self._stretch = min(MOST_STRETCH, max(1.0, self._stretch * theirs / norm))
