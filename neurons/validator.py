@@ -70,8 +70,8 @@ class ValidatorLoop:
                     proposal = await self.propose(round_, next_run)
                 with surviving(f"follow round {round_.number}"):
                     await follower.follow(round_, proposal=proposal)  # the winning seal need not be this validator's
-        with surviving("set weights"):
-            await self.weights.update(follower.head.run, self.scorer.standings)
+            with surviving("set weights"):  # which takes blocks, so it does not wait for this round's books
+                await self.weights.update(follower.head.run, self.scorer.standings)
         merged = roster(follower.head.seal, round_.number)
         await follower.finish(round_, loss=await self.loss(), roster=merged, **self.scorer.take_figures())
 

@@ -160,7 +160,7 @@ class Collector:
             transfer.got_part(size)
 
         began = time.monotonic() - transfer.paused_for
-        await each(take, range(len(layout)), 2 * STREAMS)  # some wait for a stream, so that none is ever idle
+        await each(take, range(len(layout)), STREAMS + 4)  # some wait for a stream, so that none is ever idle
         self._swarm.conduct.delivered(peer, transfer.size, max(0.0, time.monotonic() - transfer.paused_for - began))
         stream = run.dataset.stream(run.spec, self._rows_hash, manifest.signer, number)
         norm = math.hypot(*norms)

@@ -11,7 +11,8 @@ from contextlib import asynccontextmanager
 
 FEW = 4  # updates at once, unless it takes more to fill the link
 MOST = 64
-FULL = 0.85  # of the best rate seen, from which the link counts as full
+GROWTH = 1.25
+FULL = 0.75  # of the best rate seen, from which the link counts as full
 MOST_PATIENCE = 2.0  # seconds for which a silent miner keeps its place
 MOST_INTERVAL = 5.0  # seconds over which a rate is measured
 
@@ -27,6 +28,7 @@ class Transfer:
         self.seconds = seconds
         self.received = 0
         self.paused_for = 0.0
+        self.silent_for = math.inf  # seconds since its last bytes
         self._count = count
         self._counted_before = count()
         self._in_parts = 0
@@ -72,6 +74,7 @@ class Transfer:
 
     def pass_time(self, seconds: float, room: float, new: int) -> None:
         """`room` is from 0, for a link that had none for it, to 1. `new` bytes came in that time."""
+        self.silent_for = 0.0 if new else self.silent_for + seconds
         if not self.placed:
             self.paused_for += seconds
             return
@@ -112,49 +115,60 @@ class Downlink:
         self._bytes = 0
         self._busy_for = 0.0
         self._recent = deque([(0.0, 0)])  # times, and the bytes that had come by then
-        self._best = 0.0
-        self._reviewed = (0.0, 0.0)  # when, and the best rate until then
+        self._flow = 0.0  # the rate over the last interval
+        self._best = 0.0  # of the intervals that have been reviewed
+        self._reviewed_at = 0.0
+        self._trying = 0  # places that are given whatever the rate, while more transfers keep raising it
 
-    def _flow(self) -> float:
-        """The rate over the last interval."""
+    def _measure(self, seconds: float, new: int) -> None:
+        self._now += seconds
+        self._bytes += new
         self._recent.append((self._now, self._bytes))
         while self._recent[1][0] <= self._now - self._interval:
             self._recent.popleft()
         since, before = self._recent[0]
-        return (self._bytes - before) / max(self._interval, self._now - since)
+        self._flow = (self._bytes - before) / max(self._interval, self._now - since)
 
-    def _room(self, flow: float, moving: int) -> float:
+    def _sharing(self, transfers: Sequence[Transfer]) -> int:
+        """Those that hold a place, and any other that takes some of the link all the same."""
+        return sum((each.placed and not each.stalled) or each.silent_for < self._interval for each in transfers)
+
+    @property
+    def _is_full(self) -> bool:
+        return self._flow > FULL * self._best
+
+    def _room(self, sharing: int) -> float:
         """1 if a transfer could have had twice the rate that it needs, by its fair share or by what lay idle."""
-        if flow < self._least_rate / 16:  # a link that carries nothing holds no one up
+        if self._flow < self._least_rate / 16:  # a link that carries nothing holds no one up
             return 1.0
-        return min(1.0, max(self._best / max(1, moving), self._best - flow) / (2 * self._least_rate))
+        fair_share = max(self._best, self._flow) / max(1, sharing)
+        return min(1.0, max(fair_share, FULL * self._best - self._flow) / (2 * self._least_rate))
 
     def tick(self, seconds: float, transfers: Sequence[Transfer], crowded: bool) -> None:
         """Account for the `seconds` since the last call. It is `crowded` if others are waiting for a place."""
         news = [transfer.take_news() for transfer in transfers]
-        moving = sum(transfer.placed and not transfer.stalled for transfer in transfers)
-        self._now += seconds
-        self._bytes += sum(news)
-        self._busy_for += seconds * bool(moving)
-        flow = self._flow()
-        self._best = max(self._best, flow)
-        if self._bytes >= self._size or (self._bytes and self._busy_for >= 3 * self._interval):
-            self.rate = max(self._best, self._bytes / max(self._busy_for, 1e-6))
-        room = self._room(flow, moving)
+        sharing = self._sharing(transfers)
+        self._measure(seconds, sum(news))
+        self._busy_for += seconds * any(each.placed and not each.stalled for each in transfers)
+        room = self._room(sharing)
         for transfer, new in zip(transfers, news, strict=True):
             # A long gap means that this process was frozen or starved, which is no miner's fault.
             transfer.pass_time(min(seconds, 4 * self.tick_seconds), room, new)
-        if self._now >= self._reviewed[0] + self._interval:
-            self._review(flow, crowded and moving >= self.width)
+        if self._now >= self._reviewed_at + self._interval:
+            self._review(sharing, crowded and sharing >= self.width)
+        if self._bytes >= self._size or self._best:
+            self.rate = max(self._best, self._bytes / max(self._busy_for, 1e-6))
 
-    def _review(self, flow: float, crowded: bool) -> None:
-        """Widen while that brings more, or while the link is not full. Otherwise, try one less."""
-        brought_more = flow > self._reviewed[1] * (1 + 0.5 / self.width)
-        if crowded and (brought_more or flow < FULL * self._best):
-            self.width = min(MOST, math.ceil(1.25 * self.width))
+    def _review(self, sharing: int, crowded: bool) -> None:
+        """Widen while that brings more, or while the link is not full. Otherwise, narrow."""
+        brought_more = self._flow > self._best * (1 + 0.5 / self.width)
+        if crowded and (brought_more or not self._is_full):
+            self.width = min(MOST, math.ceil(GROWTH * self.width))
         elif crowded:
             self.width = max(FEW, self.width - 1)
-        self._reviewed = (self._now, self._best)
+        self._trying = math.ceil(GROWTH * sharing) if brought_more else 0  # slow miners look like a slow link
+        self._best = max(self._best, self._flow)
+        self._reviewed_at = self._now
 
     def deal(self, transfers: Sequence[Transfer], seconds: float) -> bool:
         """Give places, in order, to as many as can arrive within `seconds`. Returns whether one more could."""
@@ -162,7 +176,7 @@ class Downlink:
         due = 0  # bytes
 
         def fits(left: int) -> bool:
-            return places < self.width and (due + left) / self.rate <= seconds
+            return places < self.width and (places < self._trying or (due + left) / self.rate <= seconds)
 
         for transfer in transfers:
             left = transfer.size - transfer.received
@@ -170,4 +184,7 @@ class Downlink:
             if not transfer.stalled:
                 places += 1
                 due += left
+        # On a full link a stall may be the link's doing, and each one that was replaced would stall more.
+        if self._is_full and self._sharing(transfers) >= self.width:
+            return False
         return fits(self._size) or not (places or self._bytes)

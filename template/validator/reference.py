@@ -44,9 +44,9 @@ class Reference:
     async def train(self, chain: Chain, head: Head, round_: Round, secret: str) -> Update:
         """On the rows that belong to `secret`. Raises Setback."""
         inner = head.run.spec.inner
-        if (block := await chain.block()) >= round_.commit:
+        seconds = (round_.commit + overrun_blocks(round_) - await chain.block()) * chain.block_time
+        if seconds <= 0:
             raise Setback("its training phase is over")
-        seconds = (round_.commit + overrun_blocks(round_) - block) * chain.block_time
         batch = batch_that_fits(inner, seconds, self._timing.mean)
         self._thin = batch < inner.batch
         if self._thin:
