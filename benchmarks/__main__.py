@@ -4,7 +4,7 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -93,6 +93,21 @@ def chaos(
     with tempfile.TemporaryDirectory() as scratch:
         figures = run_until_stopped(survive((dir or Path(scratch)).resolve(), seed, rounds))
     conclude(figures, bars.CHAOS, as_json, check)
+
+
+@app.command()
+def capacity(
+    limit: Annotated[Literal["device", "link"] | None, typer.Option(help="Only that case; both if unset.")] = None,
+    dir: Keep = None,
+    as_json: JsonOption = False,
+    check: Check = False,
+) -> None:
+    """A real validator with up to 255 miners, at 0.5, 2 and 8 times what its device or its link can take."""
+    from benchmarks.capacity import TAKES, measure
+
+    with tempfile.TemporaryDirectory() as scratch:
+        figures = run_until_stopped(measure((dir or Path(scratch)).resolve(), [limit] if limit else list(TAKES)))
+    conclude(figures, bars.CAPACITY, as_json, check)
 
 
 @app.command()

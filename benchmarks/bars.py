@@ -51,6 +51,17 @@ CHAOS = Standard(
     answers=[Limit(key, most=0) for key in ("splits", "hangs", "crashes", "diverged")],
     bars=[Limit("faults", least=100), Limit("rounds_lost_otherwise", most=0), Limit("memory_growth", most=1.2)],
 )
+CAPACITY = Standard(
+    answers=[Limit("stallers_paid", most=0)],
+    bars=[
+        Limit("sealed_share", least=1),
+        Limit("goodput", least=0.85),
+        Limit("efficiency", least=0.7),
+        Limit("blamed", most=0),
+        Limit("pay_spread", most=1.5),
+        Limit("validator_memory_growth", most=1.3),
+    ],
+)
 # The next four check their answers as they go, and end there.
 ALLREDUCE = Standard(
     bars=[

@@ -18,10 +18,16 @@ Timed = tuple[float, bytes]  # no bytes end the connection
 
 
 class Links:
-    """Each node has an uplink and a downlink of `rate` bytes a second, which all of its connections share."""
+    """Each node has an uplink and a downlink of `rate` bytes a second, which all of its connections share.
 
-    def __init__(self, stack: AsyncExitStack, rate: float, round_trip: float) -> None:
+    Those of the UIDs in `faster` are that many times as fast.
+    """
+
+    def __init__(
+        self, stack: AsyncExitStack, rate: float, round_trip: float, faster: Mapping[int, float] | None = None
+    ) -> None:
         self.rate = rate
+        self._faster = faster or {}
         self._delay = round_trip / 2
         self._stack = stack
         self.carried: Counter[Link] = Counter()
@@ -32,10 +38,10 @@ class Links:
         routes = defaultdict(list)
         for caller, callee in permutations(nodes, 2):
             peer_id, port = nodes[callee]
-            routes[caller].append(f"/ip4/127.0.0.1/tcp/{await self._relay(caller, callee, port)}/p2p/{peer_id}")
+            routes[caller].append(f"/ip4/127.0.0.1/tcp/{await self.relay(caller, callee, port)}/p2p/{peer_id}")
         return {uid: ",".join(addresses) for uid, addresses in routes.items()}
 
-    async def _relay(self, caller: int, callee: int, port: int) -> int:
+    async def relay(self, caller: int, callee: int, port: int) -> int:
         """The port on which `caller` should dial to reach the `port` of `callee`."""
 
         async def connect(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -76,7 +82,8 @@ class Links:
             arrived, data = block
             for chunk in (data[at : at + size] for at in range(0, len(data), size)):
                 for link in links:
-                    self._free[link] = max(arrived, turn, self._free[link]) + len(chunk) / self.rate
+                    rate = self.rate * self._faster.get(link[0], 1)
+                    self._free[link] = max(arrived, turn, self._free[link]) + len(chunk) / rate
                     self.carried[link] += len(chunk)
                 sent = max(self._free[link] for link in links)
                 flying.put_nowait((sent + self._delay, chunk))

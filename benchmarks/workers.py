@@ -77,9 +77,9 @@ def cpu_seconds(workers: Iterable[Worker]) -> float:
     return float(sum(sum(process.cpu_times()[:2]) for worker in workers for process in worker.processes))
 
 
-def peak_memory() -> int:
-    """This process's, in bytes."""
-    with open("/proc/self/status") as status:  # noqa: PTH123
+def peak_memory(pid: int | None = None) -> int:
+    """That process's or this one's, in bytes."""
+    with open(f"/proc/{pid or 'self'}/status") as status:  # noqa: PTH123
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
 
 
