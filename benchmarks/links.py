@@ -70,7 +70,8 @@ class Links:
                 while (packet := await flying.get())[1] and not writer.is_closing():
                     if (left := packet[0] - time.monotonic()) > 0:
                         await asyncio.sleep(left)
-                    writer.write(packet[1])
+                    if not writer.is_closing():
+                        writer.write(packet[1])
 
         await together([read(), self._pace(waiting, flying, ((source, "up"), (sink, "down"))), deliver()])
 

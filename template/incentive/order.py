@@ -2,14 +2,14 @@
 
 import hashlib
 import math
-from collections import deque
 from collections.abc import Sequence
 
 from template.incentive.standings import Standing, Standings
 from template.metagraph import Neuron
 
-NEWCOMERS_SHARE = 0.25  # of the places, which go to miners that are not proven
+PROVEN_FOR_EACH_OTHER = 3  # so a quarter of the places go to miners that are not proven
 DOUBTED_WEIGHT = 0.2  # in the draw for those places, of a miner that has shown no work. Any other has 1.
+NEW_ROUNDS = 4  # that are counted for a miner before it is a newcomer no more
 
 
 def _chance(seed: str, *names: object) -> float:
@@ -26,17 +26,20 @@ def screening_order(miners: Sequence[Neuron], standings: Standings, seed: str) -
     """Three proven miners for each one that is not, and both kinds drawn by the validator's secret `seed`.
 
     A proven miner's chance does not depend on when it was last tested, or it could tell when rubbish is safe.
+    Only a newcomer's can be higher than that. Otherwise a miner could work only while it is unproven and tested often,
+    and then be paid for a long time between tests.
     """
 
     def drawn_at(miner: Neuron) -> float:
         return -math.log(_chance(seed, miner.uid)) / _weight(standings.of(miner))
 
     drawn = sorted(miners, key=drawn_at)
-    proven = deque(miner for miner in drawn if standings.of(miner).proven)
-    rest = deque(miner for miner in drawn if not standings.of(miner).proven)
-    order = []
-    due = _chance(seed, "start")  # so that even the first place can be a newcomer's
-    while proven and rest:
-        turn, due = divmod(due + NEWCOMERS_SHARE, 1)
-        order.append((rest if turn else proven).popleft())
-    return [*order, *proven, *rest]
+    proven = [miner for miner in drawn if standings.of(miner).proven]
+    rest = [miner for miner in drawn if not standings.of(miner).proven]
+    places = {miner.uid: place + 0.5 for place, miner in enumerate(proven)}
+    start = _chance(seed, "start")  # so that even the first place can be a newcomer's
+    for turn, miner in enumerate(rest):
+        is_new = len(standings.of(miner).rounds) < NEW_ROUNDS
+        soonest = 0 if is_new else _chance(seed, "soonest", miner.uid) * len(proven)
+        places[miner.uid] = max(soonest, (turn + start) * PROVEN_FOR_EACH_OTHER)
+    return sorted(drawn, key=lambda miner: places[miner.uid])

@@ -97,16 +97,16 @@ class Transfer:
 class Downlink:
     """Finds how many transfers fill the link, and gives those places to the earliest that are not stalled.
 
-    It keeps its width and its rate from round to round.
+    It keeps its rate from round to round. Its width starts afresh, so that one bad round cannot spoil the next.
     """
 
     def __init__(self) -> None:
-        self.width = FEW
         self.rate = math.inf  # bytes a second: the best that it has been seen to carry
         self.begin_round(1, 1.0)
 
     def begin_round(self, size: int, seconds: float) -> None:
         """An update has `size` bytes, and a miner `seconds` to send it."""
+        self.width = FEW
         self.tick_seconds = min(0.25, seconds / 32)
         self._size = size
         self._least_rate = size / seconds
@@ -160,12 +160,12 @@ class Downlink:
             self.rate = max(self._best, self._bytes / max(self._busy_for, 1e-6))
 
     def _review(self, sharing: int, crowded: bool) -> None:
-        """Widen while that brings more, or while the link is not full. Otherwise, narrow."""
+        """Widen while that brings more, or while the link is not full. Narrow once it is."""
         brought_more = self._flow > self._best * (1 + 0.5 / self.width)
         if crowded and (brought_more or not self._is_full):
             self.width = min(MOST, math.ceil(GROWTH * self.width))
-        elif crowded:
-            self.width = max(FEW, self.width - 1)
+        elif self._is_full and not brought_more:
+            self.width = max(FEW, math.floor(self.width / GROWTH))
         self._trying = math.ceil(GROWTH * sharing) if brought_more else 0  # slow miners look like a slow link
         self._best = max(self._best, self._flow)
         self._reviewed_at = self._now
