@@ -6,7 +6,7 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 from typer.testing import CliRunner
 
-from benchmarks import bars, cheats
+from benchmarks import bars, capacity, cheats
 from benchmarks.__main__ import app
 from benchmarks.allreduce import _spec
 from benchmarks.exchange import Exchange
@@ -47,6 +47,15 @@ def test_no_harmful_update_is_merged_in_a_short_contest(quick_spec, dataset):
     outcome = cheats.contest(quick_spec, dataset, warm=4, rounds=3)
     weights = {player.name: max(max(each) for each in player.weights) for player in outcome.players}
     assert outcome.harmful_merged == 0 and not any(weights[name] for name in (*cheats.HARMFUL, "impostor", "withhold"))
+
+
+@pytest.mark.long
+@pytest.mark.xdist_group("deadlines")
+async def test_a_validator_process_on_a_thin_link_seals_every_round_and_blames_only_stallers(tmp_path, monkeypatch):
+    monkeypatch.setitem(capacity.TAKES, "link", 4)
+    figures = await capacity.measure(tmp_path, ["link"], {0.5: 1, 2: 1, 8: 1})
+    assert (figures["sealed_share"], figures["blamed"], figures["stallers_paid"]) == (1, 0, 0)
+    assert figures["cases"]["link x8"]["said"]["limit"] == "link" and figures["efficiency"] <= 1
 
 
 @pytest.mark.long

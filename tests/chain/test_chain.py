@@ -1,6 +1,8 @@
 import asyncio
 import json
+import time
 from contextlib import asynccontextmanager
+from itertools import pairwise
 
 import bittensor as bt
 import pytest
@@ -135,3 +137,12 @@ def test_a_damaged_hotkey_file_is_named_and_never_quoted(tmp_path):
     with pytest.raises(WaggleError, match="regen-hotkey") as refusal:
         Wallet("w", "h", tmp_path)
     assert "hunter2" not in str(refusal.value)
+
+
+async def test_a_steady_chain_does_not_hurry_for_those_who_wait(wallets):
+    async with local_chain(wallets[:2], block_time=0.2) as local, Chain.connect(local.endpoint, 1) as chain:
+        local.keep_steady()
+        made_at = []
+        local.on_block.append(lambda _: made_at.append(time.monotonic()))
+        await chain.wait_for(await chain.block() + 4)
+    assert len(made_at) >= 4 and min(later - sooner for sooner, later in pairwise(made_at)) >= 0.2

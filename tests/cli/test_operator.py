@@ -9,6 +9,7 @@ from template.chain.local.ledger import RAO
 from template.devnet.processes import reserved_port
 from template.operator.doctor import Doctor
 from template.operator.requirements import Pace
+from template.report.journal import write_event
 from template.settings import Settings
 from tests.kit import local_chain
 
@@ -46,12 +47,26 @@ async def test_each_failure_says_its_fix(net, quick_spec, dataset, neuron_flags,
         "registration": "Add stake",
         "version": "Upgrade",
         "deadline": "faster device",
+        "capacity": "larger or faster disk",
         "disk": "--neuron.dir",
         "port": f"Open port {closed}",
         "bucket": "--bucket.url",
     }
     assert {name for name, check in checks.items() if check.outcome == "fail"} == fixes.keys()
     assert all(fix in checks[name].detail for name, fix in fixes.items())
+
+
+async def test_a_validator_is_told_how_many_updates_it_can_test_and_what_limits_that(
+    net, quick_spec, dataset, neuron_flags
+):
+    await net.begin(quick_spec, dataset, [1], rounds=10**6)
+    net.local.hurries = False
+    new = (await examine(neuron_flags(net.local, "w2"), validating=True))["capacity"]
+    assert new.outcome == "ok" and "limited by the" in new.detail and "Mbit/s" in new.detail
+    (net.folder / "w2").mkdir()
+    write_event(net.folder / "w2", "round", round=1, link_rate=4000)
+    known = (await examine(neuron_flags(net.local, "w2"), validating=True))["capacity"]
+    assert known.outcome == "warn" and "limited by the link" in known.detail and "faster link" in known.detail
 
 
 async def test_what_needs_a_failed_check_is_skipped_and_the_rest_go_on(minio, monkeypatch):

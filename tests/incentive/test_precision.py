@@ -6,7 +6,8 @@ import pytest
 
 from template.averaging.parts import Layout
 from template.incentive import blur
-from template.incentive.signals import Estimate, Probe, Signals, least_gain
+from template.incentive.gauge import Draw, Gauge
+from template.incentive.signals import Estimate, Signals, least_gain
 from template.operator.audit import _agree
 from template.training.job import Job, train
 from tests.kit import make_learner
@@ -20,12 +21,14 @@ def measure(quick_spec, dataset):
     layout = Layout(quick_spec.codec, learner.size)
     honest, reference = (train(replace(job, hotkey=name)).delta for name in ("miner", "judge"))
     honest, reference = (layout.decode_update(layout.encode_update(delta)) for delta in (honest, reference))
+    draw = Draw(dataset, quick_spec.scoring, "seed")
 
     def measure(precisions, size=1.0, update=lambda honest, reference: honest):
         learner.score_precisions = precisions
-        probe = Probe(learner, dataset, job.weights, reference * size, "seed")
-        measure.for_the_round = probe.precision
-        return probe.measure(update(honest, reference) * size, job.stream[:48], with_work=True)
+        gauge = Gauge(learner, job.weights, reference * size, draw.fresh)
+        measure.for_the_round = gauge.precision
+        delta = update(honest, reference) * size
+        return gauge.work(delta, gauge.gain(delta), draw.own(job.stream[:48])).signals
 
     return measure
 

@@ -87,6 +87,16 @@ async def test_so_does_one_that_sends_a_byte_a_second(sealed, caplog):
     assert any(line.startswith("UID 3 failed to send") and "too slow" in line for line in caplog.messages)
 
 
+async def test_a_validator_that_fetched_other_updates_checks_a_sample_of_the_average(sealed, start_host):
+    validator, miners, seal = sealed
+    await all_reduce(validator, miners, seal)
+    second = await start_host(4)
+    await AllReduce(second.swarm, LAYOUT, seal, [validator.peer], 120).run(check_all=True)
+    parts = Manifest.decode(second.swarm.blobs.get(seal.roster[0].manifest)).parts
+    assert sum(part in second.swarm.blobs for part in parts) == 6  # of 9, for each of three: two updates' worth
+    assert all(part in second.swarm.blobs for part in seal.parts)
+
+
 def committed(seal, number=1):
     return [
         Neuron(m.peer.uid, "hotkey", commitment=Commitment(Kind.UPDATE, number, m.peer.peer_id, m.manifest).encode())

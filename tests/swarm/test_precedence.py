@@ -59,6 +59,13 @@ async def test_a_validator_that_never_asks_holds_no_one_up_past_the_reveal(revea
     assert await sent(3, range(10)) == 10
 
 
+async def test_a_validator_that_asks_late_still_goes_first(revealing):
+    _, clock, sent = revealing
+    clock.now = 300
+    assert await sent(1, range(10)) == 10 and await sent(2, [0]) == 1 and await sent(3, range(10)) == 0
+    assert await sent(2, range(1, 10)) == 9 and await sent(3, range(10)) == 10
+
+
 async def test_the_first_part_can_be_had_by_its_manifest_once_that_is_revealed(start_host):
     miner, validator, shelf = await start_host(0), await start_host(1), "round-00000001"
     first, other = (miner.swarm.blobs.put(part, shelf) for part in (b"first", b"other"))

@@ -67,6 +67,13 @@ def test_the_old_learner_works_until_the_next_takes_its_place(outcome, parallel)
     assert outcome[0][parallel]["amendment"] < 1e-4
 
 
+@pytest.mark.parametrize(("parallel", "lanes"), [("ddp", 3), ("fsdp", 1)])
+def test_each_rank_that_holds_the_model_tests_updates_of_its_own(outcome, parallel, lanes):
+    found = outcome[0][parallel]
+    assert found["lanes"] == lanes and found["lanes_error"] < 0.01
+    assert found["passes_on_rank_0"] == 3 + 6 // lanes  # the reference's, and one for each update that it tests
+
+
 def test_files_that_transformers_must_convert_are_loaded_whole(pretrained, answers_folder, monkeypatch, caplog):
     Path("lora.toml").write_text(lora_spec(f'path = "{pretrained}"'))
     spec = load_spec("lora.toml").changed(model={"lora": None})

@@ -5,19 +5,28 @@ import os
 import pickle
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 
+from template.averaging.parts import Layout
+from template.averaging.state import State
 from template.data.dataset import Dataset
 from template.errors import WaggleError
+from template.incentive.gauge import Interrupted
+from template.incentive.judge import Case, Judge, Submission
+from template.incentive.standings import Evidence, Standing
 from template.settings import Compute
 from template.spec import load_spec
 from template.training import leader as leaders
 from template.training import optimizers, own_rows
+from template.training.job import Job, train
 from template.training.learner import Learner
 from template.training.ownership import LearnerOwner
+from template.validator.budget import Countdown
 
 counting = True
 seen = {"orthogonalised": 0, "most_built": 0.0, "largest_call": 0}
@@ -111,10 +120,41 @@ def across_an_amendment(owner, spec, dataset, compute):
     return max(map(abs, errors))
 
 
+def on_lanes(spec, dataset, compute):
+    """Six updates, dealt to the lanes from a thread each, with calls that need all the ranks in between."""
+    plain, leader = Learner(spec, dataset.index, compute), leaders.make_learner(spec, dataset.index, compute)
+    state = State.at_rest(layout := Layout(spec.codec, plain.size), plain.weights())
+    jobs = [Job(plain, dataset, state.weights, 1, 0, "hash", str(uid), 4) for uid in range(7)]
+    *parts, reference = (layout.encode_update(train(job).delta) for job in jobs)
+    entries = {uid: Submission(jobs[uid].stream[:8], own.__getitem__) for uid, own in enumerate(parts)}
+    case, judge = Case(1, state, [], entries, reference, "seed"), Judge(leader, dataset)
+    trial, passes = judge.open(case), []
+    proven = Standing(rounds=(Evidence(gain=1, work=1, error=0.1),))
+
+    def on_each_lane(work, uids):
+        with ThreadPoolExecutor(trial.lanes) as pool:
+            list(pool.map(lambda lane: [work(uid, lane) for uid in uids[lane :: trial.lanes]], range(trial.lanes)))
+
+    losses = Learner.losses
+    with patch.object(Learner, "losses", lambda *call: passes.append(1) or losses(*call)):
+        on_each_lane(lambda uid, lane: trial.test(uid, entries[uid], lane, standing=proven), range(6))
+    errors = [judge.validate(state).mean - Judge(plain, dataset).validate(state).mean]
+    with pytest.raises(Interrupted):
+        trial.finish(0, trial.lanes - 1, Countdown(0))
+    on_each_lane(trial.finish, trial.owed[::-1])  # so mostly on another lane than before
+    found, expected = trial.measured(entries).findings, Judge(plain, dataset).measure(case).findings
+    pairs = [(found[uid].signals, expected[uid].signals) for uid in entries]
+    errors += [(a.gain - b.gain).value / b.gain.error for a, b in pairs]
+    errors += [(a.work - b.work).value / b.work.error for a, b in pairs]
+    return {"lanes": trial.lanes, "passes_on_rank_0": len(passes), "lanes_error": max(map(abs, errors))}
+
+
 def changes(spec, dataset, compute):
     owner = LearnerOwner(compute, threading.Event())
     strategies = (old_example, other_settings, edited_weights)
     found = {change.__name__: under_a_strategy(change, owner, spec, dataset, compute) for change in strategies}
+    small = spec.changed(inner={"steps": 2, "max_batch": 8}, scoring={"fresh_rows": 8, "validation_rows": 8})
+    found |= on_lanes(small, dataset, compute)
     return found | {"amendment": across_an_amendment(owner, spec, dataset, compute)}
 
 

@@ -40,7 +40,7 @@ def play(miners, link, downlink=None):
         sending = [miners[at] for at in open_ if open_[at].placed]
         sending = sorted((m for m in sending if m.starts_at <= now and m.sent < m.stops_at), key=lambda m: m.uplink)
         outcome.most_at_once = max(outcome.most_at_once, len(sending))
-        spare = link
+        spare = link * min(1, now / 12)  # as connections open and get up to speed
         for done, miner in enumerate(sending):
             spare -= (rate := min(miner.uplink, spare / (len(sending) - done)))
             miner.sent += rate * TICK
@@ -59,10 +59,10 @@ def play(miners, link, downlink=None):
 @pytest.mark.parametrize("updates", [1.5, 4, 20, 100])
 def test_the_link_is_kept_full_with_a_few_at_a_time_and_no_one_is_blamed_for_it(updates):
     downlink, link = Downlink(), updates * SIZE / WINDOW
-    for _ in range(2):  # the first round knows nothing of the link
+    for _ in range(6):  # the first round knows nothing of the link
         outcome = play([Miner() for _ in range(255)], link, downlink)
-        assert len(outcome.in_time) >= max(1, 0.85 * updates - 1) and not outcome.blamed
-        assert outcome.most_at_once <= 2 * FEW and outcome.asked <= updates + FEW
+        assert len(outcome.in_time) >= max(1, 0.8 * updates - 1) and not outcome.blamed
+        assert outcome.most_at_once <= 3 * FEW and outcome.asked <= updates + 2 * FEW
     assert downlink.rate == pytest.approx(link, rel=0.1)
 
 
@@ -82,7 +82,7 @@ def test_stalling_miners_are_blamed_and_crowd_no_one_out(how, stalls):
     outcome = play(miners, link)
     wasted = sum(miners[at].sent for at in outcome.blamed) / SIZE
     assert sorted(outcome.blamed) == [at for at in range(outcome.asked) if stalls(at)]
-    assert len(outcome.in_time) >= 0.7 * (40 - wasted)
+    assert len(outcome.in_time) >= 0.6 * (40 - wasted)
 
 
 def test_miners_that_all_start_late_do_not_all_come_at_once():

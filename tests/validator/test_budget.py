@@ -1,0 +1,78 @@
+"""The budget's arithmetic, against values worked out by hand."""
+
+import math
+import pickle
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from template.averaging.parts import Layout
+from template.consensus import Calendar
+from template.spec import Codecs, load_spec
+from template.validator.budget import Budget, Countdown, Load
+from template.validator.capacity import Capacity, Disk
+from template.validator.costs import Costs, Timing
+
+# Blocks of 10 s: 360 s from the commit deadline to the last call, and 1,100 s to the next deadline.
+ROUND = Calendar(load_spec("pretrain-1b").timing, 0).round(1)
+SECONDS = {"test": 2, "work": 8, "whole": 10, "deciding": 20, "publishing": 2, "reference": 80, "closing": 4}
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    monkeypatch.setattr("template.validator.budget.time", SimpleNamespace(monotonic=lambda: clock.now))
+    return (clock := SimpleNamespace(now=0))
+
+
+@pytest.fixture
+def budget(clock):
+    return Budget.at_the_deadline(Costs(**{name: Timing(each) for name, each in SECONDS.items()}), ROUND, 10, lanes=1)
+
+
+def test_the_cut_off_keeps_back_the_longest_recent_seal_with_a_margin(budget, clock):
+    assert budget.until_the_cut_off(0) == 360 - 1.5 * 22 - 5 - 2
+    for seconds in (10, 40, 10):
+        budget.costs.deciding.add(seconds)
+    budget.costs.member.add(1)
+    clock.now = 100
+    assert budget.until_the_cut_off(10) == 260 - 1.5 * 52 - 5 - 2
+
+
+def test_no_more_is_asked_for_than_can_have_its_work_measured_before_the_next_reference(budget):
+    assert budget.room_before_the_seal(Load()) == 160
+    assert budget.room(Load()) == (1100 - 96 - 4 - 20) / 10
+    assert budget.room(Load(tested=50, untested=3, owed=50)) == 98 - 40 - 3
+    assert replace(budget, lanes=4).room(Load()) == 4 * 98
+
+
+def test_a_reference_that_is_too_slow_is_not_given_more_than_the_training_phase(budget):
+    budget.costs.reference.add(10_000)
+    assert budget.until_the_books_close() == 600 - 4
+
+
+@pytest.mark.parametrize(
+    ("link", "disk_rate", "free", "cap", "expected"),
+    [
+        (math.inf, 1e9, 1e13, 256, (98, "device")),
+        (1e6, 1e9, 1e13, 256, (31, "link")),
+        (1e9, 2e6, 1e13, 256, (63, "disk")),
+        (1e9, 1e9, 1.2e8 + 2e8, 256, (10, "disk")),
+        (1e9, 1e9, 1e13, 16, (16, "spec")),
+    ],
+)
+def test_capacity_names_what_limits_it(budget, monkeypatch, tmp_path, link, disk_rate, free, cap, expected):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free))
+    layout = Layout(Codecs(update={"name": "dense", "bits": 16}), 5_000_000)  # 10 MB, with 318 s to fetch in
+    capacity = Capacity.of(budget, layout, link, Disk(tmp_path, disk_rate), cap)
+    assert (capacity.updates, capacity.limit) == expected and capacity.limit in capacity.skip_reason
+    assert f"can test {expected[0]} updates in a round, limited by the {expected[1]}" in str(capacity)
+
+
+def test_a_countdown_that_goes_to_another_rank_keeps_the_time_that_was_left(clock):
+    sent = pickle.dumps(Countdown(5))
+    clock.now = 1000  # as that machine's clock has it
+    received = pickle.loads(sent)
+    assert not received()
+    clock.now = 1005
+    assert received()
