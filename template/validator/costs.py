@@ -5,14 +5,18 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from statistics import fmean
+from statistics import fmean, median_low
 
 KEPT = 12  # timings of each kind
+OUTLIER = 4  # times the median
 SEAL_MARGIN = 1.5  # on the time that is kept back for the seal
 
 
 class Timing:
-    """The latest timings of one thing, in seconds. The `guess` stands in until there is one."""
+    """The latest timings of one thing, in seconds. The `guess` stands in until there is one.
+
+    One freeze, or a stall of the chain, must not shrink the next dozen rounds. So outliers are pulled in.
+    """
 
     def __init__(self, guess: float = 0.0) -> None:
         self._guess = guess
@@ -28,13 +32,17 @@ class Timing:
         yield
         self.add(time.monotonic() - began)
 
+    def _usual(self) -> list[float]:
+        seconds = list(self._seconds) or [self._guess]
+        return [min(each, OUTLIER * median_low(seconds)) for each in seconds]
+
     @property
     def mean(self) -> float:
-        return fmean(self._seconds or [self._guess])
+        return fmean(self._usual())
 
     @property
     def most(self) -> float:
-        return max(self._seconds, default=self._guess)
+        return max(self._usual())
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,13 @@ def test_the_cut_off_keeps_back_the_longest_recent_seal_with_a_margin(budget, cl
     assert budget.until_the_cut_off(10) == 260 - 1.5 * 52 - 5 - 2
 
 
+def test_a_freeze_does_not_shrink_the_rounds_after_it():
+    timing = Timing(100)
+    for seconds in (2, 2, 600, 2):
+        timing.add(seconds)
+    assert (timing.mean, timing.most) == (3.5, 8)
+
+
 def test_no_more_is_asked_for_than_can_have_its_work_measured_before_the_next_reference(budget):
     assert budget.room_before_the_seal(Load()) == 160
     assert budget.room(Load()) == (1100 - 96 - 4 - 20) / 10
