@@ -52,6 +52,7 @@ class Load:
     tested: int = 0
     untested: int = 0  # they have arrived, or are being tested
     owed: int = 0  # of those tested, whose work is yet to be measured
+    opening: float = 0.0  # seconds until the reference has been measured, and tests can begin
 
 
 @dataclass(frozen=True)
@@ -82,13 +83,14 @@ class Budget:
     def room_before_the_seal(self, load: Load) -> float:
         """For how many more updates the device has time."""
         each = self.costs.test.mean / self.lanes + SEAL_MARGIN * self.costs.member.mean
-        return self.until_the_cut_off(load.tested) / max(each, INSTANT) - load.untested
+        return (self.until_the_cut_off(load.tested) - load.opening) / max(each, INSTANT) - load.untested
 
     def room_in_the_round(self, load: Load, *, sealed: bool = False, overdraft: float = 0.0) -> float:
         """The same, for all their measurements. `overdraft` is seconds more."""
         costs = self.costs
         sealing = 0.0 if sealed else costs.deciding.mean + (load.tested + load.untested) * costs.member.mean
-        seconds = (self.until_the_books_close() + overdraft - sealing) * self.lanes - load.owed * costs.work.mean
+        on_each_lane = self.until_the_books_close() + overdraft - sealing - load.opening
+        seconds = on_each_lane * self.lanes - load.owed * costs.work.mean
         return seconds / max(costs.whole.mean, INSTANT) - load.untested
 
     def room(self, load: Load) -> float:

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import time
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -62,8 +62,8 @@ class Capacity:
         def whole(count: float) -> int:
             return int(max(0, min(MOST, count)))
 
-        clock = replace(budget.clock, final_at=budget.clock.final_at - budget.costs.opening.mean)
-        device = replace(budget, clock=clock).room(Load())
+        room = budget.room(Load(opening=budget.costs.opening.mean))
+        device = 1 if 0 < room < 1 else room  # a round's first test may take the time that is kept back
         per_byte_a_second = budget.seconds_to_fetch(Load()) / layout.update_size
         link = whole(link_rate * per_byte_a_second) if math.isfinite(link_rate) else None
         return cls(whole(device), link, whole(min(disk.room(layout), disk.rate * per_byte_a_second)), max_screened)

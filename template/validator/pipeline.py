@@ -58,6 +58,7 @@ class Pipeline(Demand):
         self._testing: set[int] = set()
         self._finishing: set[int] = set()
         self._tested: dict[int, float] = {}  # with the seconds that each test took
+        self._opens_at = time.monotonic() + self._costs.opening.mean  # as expected, until a lane has opened
         self._sealed = False
         self._changed = asyncio.Event()
         self._collecting = asyncio.create_task(self._intake.run(until_idle=False))
@@ -65,7 +66,8 @@ class Pipeline(Demand):
 
     @property
     def load(self) -> Load:
-        return Load(len(self._tested), len(self._ready) + len(self._testing), len(self.trial.owed))
+        opening = max(0.0, self._opens_at - time.monotonic())
+        return Load(len(self._tested), len(self._ready) + len(self._testing), len(self.trial.owed), opening)
 
     def wanted(self) -> float:
         load = self.load
@@ -107,6 +109,7 @@ class Pipeline(Demand):
         if self.offered and not self._sealed:
             with self._costs.opening.timing():
                 await asyncio.to_thread(self.trial.open, lane)
+            self._opens_at = 0.0
         while (job := next_job(lane)) is not None:
             await job
             self._intake.look_again()

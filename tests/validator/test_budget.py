@@ -47,7 +47,7 @@ def test_a_freeze_does_not_shrink_the_rounds_after_it():
 
 
 def test_no_more_is_asked_for_than_can_have_its_work_measured_before_the_next_reference(budget):
-    assert budget.room_before_the_seal(Load()) == 160
+    assert budget.room_before_the_seal(Load()) == 160 == budget.room_before_the_seal(Load(opening=6)) + 3
     assert budget.room(Load()) == (1100 - 96 - 4 - 20) / 10
     assert budget.room(Load(tested=50, untested=3, owed=50)) == 98 - 40 - 3
     assert replace(budget, lanes=4).room(Load()) == 4 * 98
