@@ -37,9 +37,9 @@ def screening_order(miners: Sequence[Neuron], standings: Standings, seed: str) -
     proven = [miner for miner in drawn if standings.of(miner).proven]
     rest = [miner for miner in drawn if not standings.of(miner).proven]
     places = {miner.uid: place + 0.5 for place, miner in enumerate(proven)}
-    start = _chance(seed, "start")  # so that even the first place can be a newcomer's
+    start = 1.5 * _chance(seed, "start")  # one of the first two places, so that a validator with little room has one
     for turn, miner in enumerate(rest):
         is_new = len(standings.of(miner).rounds) < NEW_ROUNDS
         soonest = 0 if is_new else _chance(seed, "soonest", miner.uid) * len(proven)
-        places[miner.uid] = max(soonest, (turn + start) * PROVEN_FOR_EACH_OTHER)
+        places[miner.uid] = max(soonest, start + turn * PROVEN_FOR_EACH_OTHER)
     return sorted(drawn, key=lambda miner: places[miner.uid])

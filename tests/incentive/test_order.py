@@ -27,7 +27,8 @@ def test_it_follows_from_the_seed_alone_and_has_everyone_once():
 
 def test_wherever_it_is_cut_a_quarter_of_the_places_are_the_unproven():
     assert {sum(uid >= 20 for uid in first(8, seed)) for seed in range(50)} == {2}
-    assert fmean(first(1, seed)[0] >= 20 for seed in range(400)) == pytest.approx(1 / 6, abs=0.06)
+    assert fmean(first(1, seed)[0] >= 20 for seed in range(400)) == pytest.approx(1 / 3, abs=0.07)
+    assert {sum(uid >= 20 for uid in first(2, seed)) for seed in range(50)} == {1}
 
 
 def test_equals_have_equal_chances_and_no_one_has_none():
