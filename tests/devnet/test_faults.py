@@ -66,9 +66,9 @@ def test_a_devnet_resumes_after_every_process_was_killed_at_once(tmp_path, spec_
     with (folder / "validator-1/scores.jsonl").open("a") as log:
         log.write('{"round":')
     assert "differs in its miners" in waggle("devnet", "--dir", folder, "--miners", 2).stderr
-    succeeded(waggle("devnet", "--dir", folder, "--rounds", 2))
+    succeeded(waggle("devnet", "--dir", folder, "--rounds", 5))  # enough to prove a miner that misses the first
     summary, join = json.loads((folder / "summary.json").read_text()), read_events(folder / "validator-1", "join")[-1]
-    assert join["round"] >= before["round"] and summary["rounds"] >= join["round"] + 2
+    assert join["round"] >= before["round"] and summary["rounds"] >= join["round"] + 5
     assert summary["split_rounds"] == [] and summary["holders"] == 2 and summary["weights"] == {"2": 1}
     assert list(read_receipts(folder))[: len(receipts)] == receipts
     assert json.loads(succeeded(waggle("audit", folder, "--json")))["rounds"][-1] == summary["rounds"]
