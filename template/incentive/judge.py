@@ -1,6 +1,6 @@
 """One round's judgement: from revealed updates to verdicts, standings, a roster and the next state."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
@@ -9,7 +9,7 @@ from template.data.dataset import Dataset
 from template.incentive.case import Case as Case
 from template.incentive.case import Submission as Submission
 from template.incentive.signals import NOISE_ERRORS, Estimate, improvement
-from template.incentive.standings import Standings, evidence_of
+from template.incentive.standings import Standing, Standings, evidence_of
 from template.incentive.trial import Measured as Measured
 from template.incentive.trial import Trial
 from template.incentive.verdicts import LATE, Cohort, Finding, held_but, rosters, ruled
@@ -42,6 +42,16 @@ class TriedStep:
     @property
     def harmless(self) -> bool:
         return self.fall.finite and self.fall.value >= -NOISE_ERRORS * self.fall.error
+
+
+def _by_uid(case: Case, standings: Standings) -> dict[int, Standing]:
+    return {miner.uid: standings.of(miner) for miner in case.miners}
+
+
+def _ruled(measured: Measured, standing: Mapping[int, Standing]) -> tuple[dict[int, Finding], Cohort]:
+    """Every finding with its verdict, and the cohort that they were held against."""
+    cohort = Cohort.of(measured.reference_gain, measured.findings.values(), standing.values())
+    return {uid: ruled(finding, standing[uid], cohort) for uid, finding in measured.findings.items()}, cohort
 
 
 class Judge:
@@ -77,7 +87,7 @@ class Judge:
 
     def judge(self, case: Case, standings: Standings) -> Judgement:
         """A whole round with no deadline: test, decide, measure the work that is owed, and conclude."""
-        standing = {miner.uid: standings.of(miner) for miner in case.miners}
+        standing = _by_uid(case, standings)
         with closing(self.open(case)) as trial:
             for uid, submission in case.submissions.items():
                 trial.test(uid, submission, standing=standing[uid])
@@ -92,7 +102,9 @@ class Judge:
         fall = Estimate.of(improvement(*losses))
         return (fall, losses[1].mean) if fall.finite or precision == "fp32" else self._fall(before, after, "fp32")
 
-    def try_step(self, case: Case, updates: Sequence[Submission], scales: Sequence[float], precision: str) -> TriedStep:
+    def _try_step(
+        self, case: Case, updates: Sequence[Submission], scales: Sequence[float], precision: str
+    ) -> TriedStep:
         averaged = case.layout.reduce_all([update.part for update in updates], scales)
         stepped = case.state.step(averaged, self._spec.outer, case.round)
         return TriedStep(averaged, stepped, *self._fall(case.state, stepped, precision))
@@ -113,15 +125,14 @@ class Judge:
         """Give each update its verdict, and choose the step. The standings are not final until `conclude`."""
         gain = measured.reference_gain
         standings = self._counted(case, measured, standings)
-        standing = {miner.uid: standings.of(miner) for miner in case.miners}
-        cohort = Cohort.of(gain, measured.findings.values(), standing.values())
-        findings = {uid: ruled(finding, standing[uid], cohort) for uid, finding in measured.findings.items()}
+        standing = _by_uid(case, standings)
+        findings, cohort = _ruled(measured, standing)
 
         for members, length in rosters(findings, standing, cohort):
             total = sum(standing[uid].merge_weight for uid in members) / length
             roster = {uid: measured.scales[uid] * standing[uid].merge_weight / total for uid in members}
             updates = [measured.submissions[uid] for uid in roster]
-            step = self.try_step(case, updates, list(roster.values()), measured.precision)
+            step = self._try_step(case, updates, list(roster.values()), measured.precision)
             if step.harmless:
                 findings = held_but(findings, roster)
                 return Judgement(findings, gain, standings, step.state, step.loss, roster, step.averaged)
@@ -134,9 +145,7 @@ class Judge:
         """Count the round, once all is measured. A verdict that was given before the seal stands."""
         gain = measured.reference_gain
         standings = self._counted(case, measured, standings)
-        standing = {miner.uid: standings.of(miner) for miner in case.miners}
-        cohort = Cohort.of(gain, measured.findings.values(), standing.values())
-        findings = {uid: ruled(finding, standing[uid], cohort) for uid, finding in measured.findings.items()}
+        findings, _ = _ruled(measured, _by_uid(case, standings))
         findings = held_but(findings, decided.roster, LATE)
         for uid, before in decided.findings.items():
             if before.verdict is not Verdict.SKIPPED:

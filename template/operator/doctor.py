@@ -147,7 +147,7 @@ class Doctor:
     @property
     def _updates(self) -> int:
         """The most that a validator fetches in a round."""
-        budget = Budget.at_the_deadline(self._costs, self._round, self._client.block_time, lanes=1)
+        budget = self._budget()
         tested = max(1, int(budget.room(Load())))
         return min(len(consensus.miners(self._graph)), self._charter.spec.scoring.max_screened, tested)
 
@@ -179,6 +179,9 @@ class Doctor:
         """The folder, or the nearest above it that exists."""
         return next(path for path in (self._folder, *self._folder.parents) if path.exists())
 
+    def _budget(self) -> Budget:
+        return Budget.at_the_deadline(self._costs, self._round, self._client.block_time, lanes=1)
+
     def _time_for_the_reference(self, training: float) -> Found:
         room = (self._round.commit + overrun_blocks(self._round)) * self._client.block_time
         said = f"A round's training takes {training:.1f} s of {room:.0f} s."
@@ -188,7 +191,7 @@ class Doctor:
 
     async def _capacity(self) -> Found:
         """The link is known only from rounds that the validator has played."""
-        budget = Budget.at_the_deadline(self._costs, self._round, self._client.block_time, lanes=1)
+        budget = self._budget()
         disk = await asyncio.to_thread(Disk.timed, self._on_its_disk)
         rates = [event["link_rate"] for event in read_events(self._folder, "round") if event.get("link_rate")]
         cap = self._charter.spec.scoring.max_screened
