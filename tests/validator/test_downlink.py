@@ -99,3 +99,24 @@ def test_time_in_which_the_validator_was_frozen_is_not_held_against_a_miner():
     for _ in range(int(REVEAL / TICK)):
         downlink.tick(TICK, [transfer], crowded=False)
     assert transfer.overdue
+
+
+def stalled_and_then_sending(count, rate, seconds):
+    """All are silent until they have lost their places. Then each sends at `rate`."""
+    downlink, sent = Downlink(), [0]
+    downlink.begin_round(SIZE, REVEAL)
+    transfers = [Transfer(SIZE, REVEAL, lambda: int(sent[0])) for _ in range(count)]
+    for tick in range(int((3 + seconds) / TICK)):
+        sent[0] += rate * TICK * (tick * TICK >= 3)
+        downlink.tick(TICK, transfers, crowded=False)
+    return downlink, transfers
+
+
+def test_stalled_transfers_that_fill_the_link_between_them_are_not_blamed():
+    _, transfers = stalled_and_then_sending(16, LEAST / 8, 2 * REVEAL)
+    assert not any(transfer.overdue for transfer in transfers)
+
+
+def test_stalled_transfers_are_not_replaced_while_they_may_be_what_fills_the_link():
+    downlink, transfers = stalled_and_then_sending(8, LEAST / 200, 1)
+    assert all(transfer.stalled for transfer in transfers) and not downlink.deal(transfers, WINDOW)
