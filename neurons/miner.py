@@ -13,7 +13,8 @@ from template.miner.packing import pack_update
 from template.miner.receipts import Receipts
 from template.miner.trainer import Trainer
 from template.node.follower import Follower
-from template.node.node import Node, launch, surviving
+from template.node.node import Node, launch
+from template.node.obstacles import Cause
 from template.node.run import validator_peers
 from template.protocol import NO_DIGEST, Commitment, Kind, Receipt, digest_of
 from template.tasks import both, together
@@ -44,6 +45,9 @@ class MinerLoop:
         return cls(await join_as_miner(node), strategy)
 
     async def run(self) -> None:
+        most = self.follower.head.run.spec.inner.max_batch
+        if (batch := self.node.settings.batch) and batch > most and not self.node.settings.auxiliary:
+            raise WaggleError(f"--neuron.batch is {batch}, and the run allows {most}. Lower it.")
         if not (self.node.settings.batch or self.node.settings.auxiliary):
             await self.trainer.pacer()  # so that the first round does not pay for the timing
         with self.follower.saving_on_exit():
@@ -52,9 +56,10 @@ class MinerLoop:
 
     async def play(self, round_: Round) -> None:
         run = self.follower.head.run
+        obstacles = self.node.obstacles
         update = None
         receipt = None
-        with surviving(f"take part in round {round_.number}"):
+        with obstacles.meeting(Cause.PLAYING, f"take part in round {round_.number}"):
             await self.check_in()
             self.follower.check_current(round_)
             if self.node.settings.auxiliary:
@@ -64,7 +69,7 @@ class MinerLoop:
                 self.trainer.go_on(update)  # with the next round's rows, in the background
                 blobs = await self.commit(round_, update)
                 await self.reveal(round_, blobs)
-        with surviving(f"follow round {round_.number}"):
+        with obstacles.meeting(Cause.FOLLOWING, f"follow round {round_.number}"):
             async with self.links.before_the_seal(run, self.follower.head.seal, round_):
                 await self.node.chain.wait_for(round_.seal)
             await self.follower.follow(round_)  # all-reduces and steps
@@ -82,8 +87,6 @@ class MinerLoop:
         if node.metagraph.find(node.wallet.hotkey) is None:
             last = "; ".join(f"round {r.round}, weight {r.weight:.3f}, {r.reason}" for r in self.receipts) or "none"
             raise Setback(f"the hotkey has been deregistered, and waits to be registered again. Last receipts: {last}")
-        if node.me.address is None:  # as after a new registration
-            await node.publish_address()
 
     async def greet_validators(self) -> None:
         """They need this node's binding and, if it is behind NAT, a connection to call back on."""
@@ -97,9 +100,7 @@ class MinerLoop:
     async def train(self, round_: Round) -> Update:
         node = self.node
         run = self.follower.head.run
-        batch = node.settings.batch
-        if batch and batch > run.spec.inner.max_batch:
-            raise WaggleError(f"--neuron.batch is {batch}, and the run allows {run.spec.inner.max_batch}. Lower it.")
+        batch = node.settings.batch and min(node.settings.batch, run.spec.inner.max_batch)  # the owner can lower that
         receipt = self.receipts[-1] if self.receipts else None
         with node.phases.timing("train"):
             return await self.trainer.train(round_, node.wallet.hotkey, batch, receipt)
@@ -109,7 +110,7 @@ class MinerLoop:
         node = self.node
         run = self.follower.head.run
         about = {"run": run.digest, "peer_id": node.swarm.peer_id, "base": self.follower.head.state.hash}
-        with node.phases.timing("commit"):
+        with node.phases.timing("commit"), self.trainer.committing():
             packing = asyncio.to_thread(pack_update, update, run.layout, node.wallet, number=round_.number, **about)
             blobs, _ = await both(packing, self.greet_validators())
             await self.put_on_chain(round_, digest_of(blobs[0]))

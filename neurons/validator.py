@@ -7,15 +7,16 @@ from typing import Self
 
 from template.averaging.state import State
 from template.consensus import Round
-from template.errors import WaggleError
+from template.errors import Setback, WaggleError
 from template.node.follower import Follower
 from template.node.node import Node, launch, surviving
+from template.node.obstacles import Cause
 from template.node.run import Run
 from template.protocol import Seal
 from template.report.journal import write_event
 from template.training.job import Update
 from template.validator.scorer import Scorer
-from template.validator.sealing import announce, proposing, seal_idle_round, seal_round
+from template.validator.sealing import announce, check_stake, proposing, seal_idle_round, seal_round
 from template.validator.settling import Settling
 from template.validator.succession import Succession
 from template.validator.weights import WeightSetter
@@ -24,7 +25,7 @@ from template.validator.weights import WeightSetter
 async def join_as_validator(node: Node, succession: Succession) -> Follower:
     """If there is no run, and the owner's charter is at hand, it starts one."""
     if not node.me.permit:
-        raise WaggleError(f"UID {node.me.uid} has no validator permit. Add stake, and wait for the next epoch.")
+        raise Setback(f"UID {node.me.uid} has no validator permit. Add stake, and wait for the next epoch.")
     if not await node.publish_address():
         raise WaggleError(
             "Miners must be able to call a validator, and no public address was found. Set --axon.external_ip."
@@ -52,7 +53,8 @@ class ValidatorLoop:
         return validator
 
     async def run(self) -> None:
-        await self.scorer.means()  # so that the first round does not pay for the rehearsal
+        with surviving("rehearse a round"):
+            await self.scorer.means()  # so that the first round does not pay for it
         with self.follower.saving_on_exit():
             async for round_ in self.follower.rounds():
                 await self.play(round_)
@@ -60,17 +62,19 @@ class ValidatorLoop:
 
     async def play(self, round_: Round) -> None:
         follower = self.follower
+        obstacles = self.node.obstacles
         next_run = follower.head.run
         proposal = None
-        with surviving("bring in the owner's new charter"):
+        check_stake(self.node, follower.head.run.spec)
+        with obstacles.meeting(Cause.CHARTER, "bring in the owner's new charter"):
             next_run = await self.succession.due(follower, round_) or next_run
         async with self.settling.by_the_end():
             with proposing(self.node):
-                with surviving(f"score round {round_.number}"):
+                with obstacles.meeting(Cause.PLAYING, f"score round {round_.number}"):
                     proposal = await self.propose(round_, next_run)
-                with surviving(f"follow round {round_.number}"):
+                with obstacles.meeting(Cause.FOLLOWING, f"follow round {round_.number}"):
                     await follower.follow(round_, proposal=proposal)  # the winning seal need not be this validator's
-            with surviving("set weights"):  # which takes blocks, so it does not wait for this round's books
+            with obstacles.meeting(Cause.WEIGHTS, "set weights"):  # which takes blocks, and does not wait for the books
                 await self.weights.update(follower.head.run, self.scorer.standings)
         merged = roster(follower.head.seal, round_.number)
         await follower.finish(round_, loss=await self.loss(), roster=merged, **self.scorer.take_figures())
@@ -80,9 +84,10 @@ class ValidatorLoop:
         follower = self.follower
         head = follower.head
         follower.check_current(round_)
+        stalled = head.ends_at < round_.start  # then an amendment must not wait for a round that can be scored
         if next_run.digest != head.run.digest:
             await seal_idle_round(follower, round_, next_run, self.succession.first_state(next_run, head.state))
-        elif head.run.charter.ends:
+        elif head.run.charter.ends or (stalled and next_run is not head.run):
             await seal_idle_round(follower, round_, next_run, head.state.halted())
         else:
             return await self.score(round_, next_run)

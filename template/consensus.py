@@ -1,13 +1,15 @@
 """Round timing and which seal counts, as pure functions of the metagraph."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from template.errors import BadMessage
 from template.metagraph import Metagraph, Neuron
 from template.protocol import NO_DIGEST, Commitment, Kind, Peer
-from template.spec import Timing
+from template.spec import Spec, Timing
 
 SEALERS = 3
+IDLE_ROUNDS = 10  # without a seal, after which a validator's stake no longer stands in the way of smaller ones
 COMMIT_MARGIN = 4  # blocks before a deadline at which a write must leave: the head is ahead of the finalized block
 
 
@@ -92,14 +94,42 @@ def claims(metagraph: Metagraph, min_stake_share: float = 0.0) -> list[Claim]:
     return found
 
 
+def active(metagraph: Metagraph, timing: Timing) -> list[Claim]:
+    """The validators that have sealed within IDLE_ROUNDS, in order of rank."""
+    since = metagraph.block - IDLE_ROUNDS * timing.blocks
+    return [claim for claim in claims(metagraph) if claim.has_seal and claim.neuron.committed_at > since]
+
+
+def least_share(metagraph: Metagraph, spec: Spec, newcomer: str | None = None) -> float:
+    """The spec's `min_stake_share` of the active stake, as the share of all stake that the functions here take.
+
+    So stake that runs no Waggle halts nothing. `newcomer` is a hotkey that counts as active, being about to seal.
+    """
+    hotkeys = {newcomer, *(claim.neuron.hotkey for claim in active(metagraph, spec.timing))}
+    permitted = validators(metagraph)
+    total = sum(neuron.stake for neuron in permitted)
+    sealing = sum(neuron.stake for neuron in permitted if neuron.hotkey in hotkeys)
+    rounding = 1 - 1e-12  # a lone validator has all of its own stake
+    return spec.scoring.min_stake_share * rounding * sealing / total if total else 0.0
+
+
+def may_seal(metagraph: Metagraph, spec: Spec, hotkey: str, newcomer: str | None = None) -> bool:
+    """Whether it has a permit, and the stake that the spec asks for."""
+    return any(neuron.hotkey == hotkey for neuron in validators(metagraph, least_share(metagraph, spec, newcomer)))
+
+
+def is_on_time(claim: Claim, calendar: Calendar) -> bool:
+    round_ = calendar.round(claim.commitment.round)
+    return claim.has_seal and round_.start <= claim.neuron.committed_at <= round_.seal
+
+
 def winner(metagraph: Metagraph, calendar: Calendar, min_stake_share: float) -> Claim | None:
     """The seal that counts: of the newest round whose deadline has passed, by the best-ranked validator on time."""
 
-    def on_time(claim: Claim) -> bool:
-        round_ = calendar.round(claim.commitment.round)
-        return claim.has_seal and round_.start <= claim.neuron.committed_at <= round_.seal <= metagraph.block
+    def counts(claim: Claim) -> bool:
+        return is_on_time(claim, calendar) and calendar.round(claim.commitment.round).seal <= metagraph.block
 
-    candidates = filter(on_time, claims(metagraph, min_stake_share))
+    candidates = filter(counts, claims(metagraph, min_stake_share))
     return max(candidates, key=lambda claim: claim.commitment.round, default=None)
 
 
@@ -118,6 +148,24 @@ def should_seal(metagraph: Metagraph, hotkey: str, round_number: int, min_stake_
     }
     ranked = [n.hotkey for n in validators(metagraph, min_stake_share) if n.hotkey in live or n.hotkey == hotkey]
     return hotkey in ranked[:SEALERS]
+
+
+def commitments(metagraph: Metagraph) -> list[tuple[Neuron, Commitment]]:
+    """Every neuron's that is in Waggle's format."""
+    found = []
+    for neuron in metagraph.neurons:
+        with suppress(BadMessage):
+            found.append((neuron, Commitment.decode(neuron.commitment or b"")))
+    return found
+
+
+def has_had_a_run(metagraph: Metagraph) -> bool:
+    return any(commitment.digest != NO_DIGEST for _, commitment in commitments(metagraph))
+
+
+def last_round_named(metagraph: Metagraph) -> int:
+    """Round numbers go on from there when a run is founded again. Anyone can name any, so the height bounds it."""
+    return min(metagraph.block, max((commitment.round for _, commitment in commitments(metagraph)), default=0))
 
 
 def miners(metagraph: Metagraph) -> list[Neuron]:

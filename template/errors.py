@@ -17,7 +17,7 @@ class BadMessage(WaggleError):
 
 
 class Setback(WaggleError):
-    """The chain or a peer let us down. It may cost a round; it never stops a neuron."""
+    """What may pass: the chain, a peer, the Hub or the disk let us down. It may cost a round, and is tried again."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -15,6 +15,15 @@ import filelock
 from template.errors import WaggleError
 
 
+def flush(path: Path) -> None:
+    """Make a file's bytes, or a folder's names, outlast a power cut."""
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
 @contextmanager
 def replacing(path: Path, mode: int = 0o644) -> Iterator[Path]:
     """Yield a scratch file that replaces `path` in one step if the block succeeds."""
@@ -24,9 +33,9 @@ def replacing(path: Path, mode: int = 0o644) -> Iterator[Path]:
     try:
         yield (scratch := Path(name))
         scratch.chmod(mode)
-        with scratch.open("rb") as file:
-            os.fsync(file.fileno())
+        flush(scratch)
         scratch.replace(path)
+        flush(path.parent)
     finally:
         Path(name).unlink(missing_ok=True)
 
@@ -45,8 +54,15 @@ def write_quickly(path: Path, data: bytes) -> None:
 
 def link_atomically(link: Path, target: str) -> None:
     scratch = link.with_name(f".partial-{link.name}")
+    scratch.unlink(missing_ok=True)
     scratch.symlink_to(target)
     scratch.replace(link)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Of writes that a kill cut short. Only for the process that has sole use of the folder."""
+    for path in folder.rglob(".partial-*"):
+        path.unlink()
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from typing import Annotated, Any, ClassVar, Final, Literal, Self, get_args
 import base58
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError, model_validator
 
+from template import __version__
 from template.errors import BadMessage, describe
 from template.spec import Digest, Spec, Url
 
@@ -67,6 +68,10 @@ class Message(Record):
             if any(problem["loc"] == ("version",) for problem in error.errors()):
                 known = " or ".join(map(str, get_args(cls.model_fields["version"].annotation)))
                 raise BadMessage(f"the {what} is not of version {known}; one side must upgrade Waggle") from error
+            if all(problem["type"] == "extra_forbidden" for problem in error.errors()):
+                field = str(error.errors()[0]["loc"][-1])[:40]
+                later = f"the {what} has a field {field!r} that Waggle {__version__} does not know"
+                raise BadMessage(f"{later}. If it is from a later release, upgrade") from error
             raise BadMessage(f"the {what} is malformed: {describe(error)}") from error
 
 
@@ -172,6 +177,10 @@ class Charter(Signed):
     @property
     def run(self) -> str:
         return self.amends or self.digest
+
+    def supersedes(self, other: "Charter", owner: str) -> bool:
+        """Whether it is the later word. Any by the subnet's `owner` is later than all by those who owned it before."""
+        return (self.signer == owner, self.issued) > (other.signer == owner, other.issued)
 
     @model_validator(mode="after")
     def _portable(self) -> Self:
@@ -353,8 +362,30 @@ class Tally(Signed):
         return f"waggle/seed/{deadline_hash}".encode()
 
 
+class Survey(Record):
+    """Asks a node where it stands, and whether it has what a charter would need."""
+
+    data: Digest | None = None
+    state: Digest | None = None
+
+
+class Report(Message):
+    """The answer to a survey. Nothing in it is proven, so a later release may add to it freely."""
+
+    model_config = ConfigDict(extra="ignore")
+    seal: Digest | None = None  # its head's
+    round: Count = 0  # that seal's
+    has_data: bool = False  # all the shards
+    has_model: bool = False  # it was given a local base model
+    serves_state: bool = False
+    saved_state: bool = False  # as a checkpoint
+
+
 class Request(Message):
-    """The one message that opens a stream: a greeting, a blob, a receipt, a charter, or a port to test."""
+    """The one message that opens a stream: a greeting, a blob, a receipt, a charter, a survey, or a port to test.
+
+    A field that 0.1.0 lacks is sent only when it is used, and its sender must expect MALFORMED from such a node.
+    """
 
     MAX_BYTES = 2 * Charter.MAX_BYTES + 256
     hello: Binding | None = None
@@ -364,6 +395,7 @@ class Request(Message):
     receipt: tuple[Count, Uid] | None = None  # by round and UID
     receipt_version: int = Field(1, ge=1, exclude_if=lambda version: version == 1)  # the latest that its sender reads
     dial_back: int | None = Field(None, ge=1, le=65535)  # a port, at the address from which the caller came
+    survey: Survey | None = Field(None, exclude_if=lambda survey: survey is None)
     wait: float = Field(0, ge=0, le=10)  # seconds that the server may wait for what it does not have yet
 
 

@@ -198,6 +198,8 @@ class Scoring(Section):
     window: int = Field(12, ge=2, le=256)
     max_screened: int = Field(256, ge=1, le=4096)
     min_stake_share: float = Field(0.05, ge=0, le=1)
+    # Left out of a charter unless it is chosen, so that nodes of 0.1.0 can read all others.
+    unearned: Annotated[Literal["burn", "share"], AnyCase] = Field("burn", exclude_if=lambda choice: choice == "burn")
 
 
 class Spec(Section):

@@ -1,13 +1,16 @@
 """`waggle run`: the subnet owner's commands. Each takes --netuid and the --wallet and --subtensor flags of a neuron."""
 
 import re
+import sys
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from pydantic import TypeAdapter, ValidationError
 
+from template import consensus
 from template.cli.common import MORE_FLAGS, DataOption, settings_of
 from template.errors import Setback, WaggleError
 from template.files import write_atomically
@@ -35,6 +38,7 @@ SpecArgument = Annotated[str, typer.Argument(help="A TOML file, or the name of a
 DataUrl = Annotated[str | None, typer.Option(metavar="URL", parser=_url, help="What `waggle data publish` printed.")]
 FromRound = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The first round under it; the next if unset.")]
 Out = Annotated[Path, typer.Option(help="Where a copy of the signed spec goes.")]
+Yes = Annotated[bool, typer.Option("--yes", help="Do not ask first. With no terminal, it never asks.")]
 CHARTER = Path("charter.json")
 
 
@@ -43,24 +47,43 @@ def _save(charter: Charter, out: Path) -> None:
     print(f"Signed charter {charter.digest}, and saved it as {out}")
 
 
-def _issue(account: Account, out: Path, sign: Callable[["Visit", "Wallet"], Awaitable[Charter]]) -> None:
-    """Sign a charter, save it, and hand it to every validator."""
+Sign = Callable[["Visit", "Wallet"], Awaitable[tuple[Charter, Charter | None]]]  # the new one, and the one in force
+
+
+def _issue(account: Account, out: Path, sign: Sign, yes: bool) -> None:
+    """Sign a charter, check it, say what it does, and only then save it and hand it to every validator."""
     from template.chain.keys import open_wallet
     from template.operator.enquiry import Visit
     from template.operator.owner import hand_over
+    from template.operator.prospects import Prospects, check_handed_over, what_it_does
 
-    async def issue(owner: "Wallet") -> None:
+    async def prepare(owner: "Wallet") -> tuple[Prospects, str | None]:
         async with Visit.open(account.endpoint, account.netuid) as visit:
             if visit.metagraph.owner != owner.hotkey:
                 raise WaggleError(f"The subnet's owner is {visit.metagraph.owner}. Name that hotkey's wallet.")
-            _save(charter := await sign(visit, owner), out)
-            refusals = await hand_over(visit, charter)
+            charter, current = await sign(visit, owner)
+            prospects = await Prospects.find(visit, charter)
+            await prospects.check(current)
+            return prospects, what_it_does(charter, current, consensus.has_had_a_run(visit.metagraph))
+
+    async def issue(prospects: Prospects) -> bool:
+        async with Visit.open(account.endpoint, account.netuid) as visit:
+            refusals = await hand_over(visit, prospects.charter)
         for uid, refusal in refusals.items():
             print(f"UID {uid} took it" if refusal is None else f"UID {uid} did not take it: {as_text(refusal)}")
-        if None not in refusals.values():
-            raise Setback(f"No validator took it. Try again, or start one with: --neuron.charter {out}")
+        check_handed_over(visit, refusals, list(prospects.validators), out)
+        return True
 
-    run_until_stopped(issue(open_wallet(account)))
+    if (prepared := run_until_stopped(prepare(open_wallet(account)))) is None:
+        raise typer.Exit(130)
+    prospects, effect = prepared
+    for line in filter(None, [effect, *prospects.warnings()]):
+        print(as_text(line))
+    if effect and not yes and sys.stdin.isatty():
+        typer.confirm("Go on?", abort=True)
+    _save(prospects.charter, out)
+    if not run_until_stopped(issue(prospects)):
+        raise typer.Exit(130)
 
 
 @app.command(context_settings=MORE_FLAGS)
@@ -74,6 +97,7 @@ def start(
         str | None, typer.Option(metavar="HASH", help="Start from this earlier state's weights, or from the latest.")
     ] = None,
     out: Out = CHARTER,
+    yes: Yes = False,
 ) -> None:
     """Start a run, in place of any that is going. With no chain named, only sign it."""
     account = settings_of(context, Account)
@@ -86,20 +110,25 @@ def start(
 
     from template.chain.keys import open_wallet
     from template.data.dataset import Dataset
-    from template.operator.owner import sign_charter
+    from template.operator.owner import sign_charter, signed_after
+    from template.operator.prospects import unearned_notice
 
     dataset = Dataset.open(data or Path(str(loaded.data.path)))
     terms = {"data_url": data_url, "from_round": from_round}
     charter = sign_charter(loaded, dataset, open_wallet(account), account.netuid, state=state, **terms)
     if not (account.network or account.chain_endpoint):
         _save(charter, out)
+        print(unearned_notice(charter))
         print(f"Start a validator with: --neuron.charter {out} --neuron.data {data or loaded.data.path}")
         return
 
-    async def sign(visit: "Visit", owner: "Wallet") -> Charter:
-        return charter
+    async def sign(visit: "Visit", owner: "Wallet") -> tuple[Charter, Charter | None]:
+        current = None
+        with suppress(Setback):
+            current, _ = await visit.run()
+        return signed_after(charter, current, owner), current
 
-    _issue(account, out, sign)
+    _issue(account, out, sign, yes)
 
 
 @app.command(context_settings=MORE_FLAGS)
@@ -110,6 +139,7 @@ def amend(
     data_url: DataUrl = None,
     from_round: FromRound = 0,
     out: Out = CHARTER,
+    yes: Yes = False,
 ) -> None:
     """Change the spec of the run that is going. Its state and standings carry over."""
     account = settings_of(context, Account)
@@ -118,25 +148,35 @@ def amend(
     from template.data.dataset import Dataset
     from template.operator.owner import sign_amendment
 
-    async def sign(visit: "Visit", owner: "Wallet") -> Charter:
+    async def sign(visit: "Visit", owner: "Wallet") -> tuple[Charter, Charter]:
         current, index = await visit.run()
         dataset = Dataset(index, lambda _: b"") if data is None else Dataset.open(data)
         if (dataset.index.vocabulary, dataset.index.vocab_size) != (index.vocabulary, index.vocab_size):
             raise WaggleError(f"The run's data was tokenized with {index.tokenizer}. Prepare the new data with it too.")
         url = data_url or (current.data_url if dataset.index == index else None)
-        return sign_amendment(current, loaded, dataset, owner, data_url=url, from_round=from_round)
+        return sign_amendment(current, loaded, dataset, owner, data_url=url, from_round=from_round), current
 
-    _issue(account, out, sign)
+    _issue(account, out, sign, yes)
 
 
 @app.command(context_settings=MORE_FLAGS)
-def end(context: typer.Context, from_round: FromRound = 0, out: Out = CHARTER) -> None:
-    """End the run. Until another starts, no one trains and the weight is burned."""
+def end(
+    context: typer.Context,
+    from_round: FromRound = 0,
+    out: Out = CHARTER,
+    unearned: Annotated[
+        Literal["burn", "share"] | None,
+        typer.Option(case_sensitive=False, help="What becomes of the weight meanwhile; as the spec says if unset."),
+    ] = None,
+    yes: Yes = False,
+) -> None:
+    """End the run. Until another starts, no one trains."""
     account = settings_of(context, Account)
 
     from template.operator.owner import sign_ending
 
-    async def sign(visit: "Visit", owner: "Wallet") -> Charter:
-        return sign_ending((await visit.run())[0], owner, from_round)
+    async def sign(visit: "Visit", owner: "Wallet") -> tuple[Charter, Charter]:
+        current, _ = await visit.run()
+        return sign_ending(current, owner, from_round, unearned), current
 
-    _issue(account, out, sign)
+    _issue(account, out, sign, yes)

@@ -64,6 +64,10 @@ NAMES = {
         "make_learner": "template.training.leader:make_learner",
     },
     "template.validator.collecting": {"Reveal": "template.compat.collecting:Reveal"},
+    "template.validator.succession": {
+        "OFFER_FILE": "template.validator.offers:OFFER_FILE",
+        "log": "template.validator.offers:log",
+    },
     "template.validator.scorer": {
         "Books": "template.validator.books:Books",
         "RECEIPT_ROUNDS": "template.validator.books:RECEIPT_ROUNDS",

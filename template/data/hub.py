@@ -5,10 +5,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from template.errors import WaggleError
+from template.errors import Setback, WaggleError
 
 WEIGHT_FILES = ("config.json", "model*.safetensors", "model.safetensors.index.json")
 TOKENIZER_FILES = ("*config.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "*.jinja")
+
+
+def _is_final(error: Exception) -> bool:
+    """Whether the name or the token is at fault, so that another try would fail too."""
+    from huggingface_hub.errors import HFValidationError
+
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return isinstance(error, HFValidationError) or status in (400, 401, 403, 404)
 
 
 @contextmanager
@@ -19,7 +27,8 @@ def hub_errors(doing: str) -> Iterator[None]:
         raise
     except Exception as error:  # the Hub's client passes on the exceptions of whichever HTTP library it uses
         cause = " ".join(str(error).split())[:300] or type(error).__name__
-        raise WaggleError(f"Could not {doing}: {cause}. Check the name, the connection and HF_TOKEN.") from error
+        kind = WaggleError if _is_final(error) else Setback
+        raise kind(f"Could not {doing}: {cause}. Check the name, the connection and HF_TOKEN.") from error
 
 
 def download(repository: str, revision: str | None, patterns: Sequence[str]) -> Path:

@@ -1,9 +1,14 @@
 """A miner's training in each round: the batch that it takes, and the steps that it takes ahead."""
 
 import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from template.consensus import Round
 from template.miner.ahead import TrainingAhead, steps_to_take_ahead
+from template.miner.margin import Margin
 from template.miner.pacing import Pacer
 from template.node.follower import Follower
 from template.node.run import Run
@@ -25,6 +30,7 @@ class Trainer:
         self._pace: tuple[Run, Pacer] | None = None
         self._next: tuple[Job, int] | None = None  # the last job, and the steps to take ahead after it
         self._ahead: TrainingAhead | None = None
+        self._margin = Margin()
         follower.before_a_new_learner(self._stop_ahead)
 
     async def pacer(self) -> Pacer:
@@ -37,12 +43,13 @@ class Trainer:
             seconds = await asyncio.to_thread(rehearse, learner, made_up_rows(data, count, data.max_length))
             await asyncio.to_thread(learner.rest)
             self._pace = run, Pacer(run.spec.inner, count, seconds)
+            self._margin.note_step(seconds * run.spec.inner.batch / count)
         return self._pace[1]
 
-    async def _paced_batch(self, round_: Round) -> int:
+    async def _paced_batch(self, stop: int) -> int:
         learner = self._follower.head.run.learner
         pacer = await self.pacer()
-        seconds = (round_.stop - await self._chain.block()) * self._chain.block_time
+        seconds = (stop - await self._chain.block()) * self._chain.block_time
         return pacer.batch(seconds, learner.micro_batch * learner.ranks)
 
     async def train(self, round_: Round, name: str, batch: int | None, receipt: Receipt | None = None) -> Update:
@@ -54,18 +61,27 @@ class Trainer:
         start = ahead.head_start(round_) if ahead else None
         head = self._follower.head
         inner = head.run.spec.inner
+        stop = self._margin.stop(round_, self._chain.block_time)
         paced = batch is None
         if batch is None:  # steps that were taken ahead go on as they began
-            batch = inner.batch if start else await self._paced_batch(round_)
-        trained = await train_until_deadline(
-            self._chain, head, round_, self._strategy, name=name, batch=batch, receipt=receipt, head_start=start
-        )
+            batch = inner.batch if start else await self._paced_batch(stop)
+        about: dict[str, Any] = {"name": name, "batch": batch, "receipt": receipt, "head_start": start}
+        trained = await train_until_deadline(self._chain, head, round_, self._strategy, stop=stop, **about)
+        rows = trained.update.rows - (start.rows if start else 0)
+        self._margin.note_step(trained.seconds * batch / max(batch, rows))
         if paced:
-            (await self.pacer()).observe(trained.update.rows - (start.rows if start else 0), trained.seconds)
+            (await self.pacer()).observe(rows, trained.seconds)
         can_shrink = paced and batch > inner.batch  # then the next batch is smaller, and nothing is taken ahead
         steps = 0 if can_shrink else steps_to_take_ahead(trained, inner.steps)
         self._next = (trained.job, steps) if steps > 0 else None
         return trained.update
+
+    @contextmanager
+    def committing(self) -> Iterator[None]:
+        """Time what follows training, so that the next round's stops early enough for it."""
+        began = time.monotonic()
+        yield
+        self._margin.note_commit(time.monotonic() - began, self._chain.block_time)
 
     def go_on(self, update: Update) -> None:
         """Start on the next round's rows if that is needed, from the weights that `update` has reached."""

@@ -1,13 +1,27 @@
 """Which charters a node takes."""
 
+from pydantic import ConfigDict
+
 from template import __version__
 from template.chain.keys import verify
-from template.errors import BadMessage, WaggleError
-from template.protocol import Charter
+from template.errors import BadMessage, Setback
+from template.protocol import Charter, Hotkey, Message
 
 
-class TooOld(WaggleError):
-    """The owner has signed what this release cannot read."""
+class _Signer(Message):
+    model_config = ConfigDict(extra="ignore")
+    MAX_BYTES = Charter.MAX_BYTES
+    version: int = 1  # type: ignore[assignment]
+    signer: Hotkey
+
+
+class TooOld(Setback):
+    """The owner has signed what this release cannot read. An upgrade cures it, and so may the owner's next charter."""
+
+
+def signer_of(data: bytes) -> str:
+    """Whom a charter names as its signer, even if it is from a later release. Raises BadMessage."""
+    return _Signer.decode(data).signer
 
 
 def checked_charter(data: bytes, owner: str, netuid: int) -> Charter:

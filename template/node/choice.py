@@ -1,12 +1,15 @@
-"""Which seal a node follows next, and when it looks again. Every function here is pure."""
+"""Which seal a node follows next, when it looks again, and when it gives one up. Every function here is pure."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from template.consensus import Claim
+from template import consensus
+from template.consensus import Calendar, Claim, Round
+from template.metagraph import Metagraph
 from template.protocol import Seal
 
-ORPHAN_ROUNDS = 3  # after which a seal that no one can supply is given up
+ORPHAN_ROUNDS = 3  # after which a seal that no one supplies is given up, whatever the peers say
 
 
 class Stay(Enum):
@@ -18,42 +21,79 @@ class Stay(Enum):
 
 @dataclass(frozen=True)
 class Rival:
-    """The best-ranked validator that sealed of late, if by this node's calendar its seal does not count."""
+    """A validator's seal that by this node's calendar and charter does not count, and yet may lead the run."""
 
     claim: Claim
     seal: Seal
+    has_stake: bool = True  # under the charter that this node holds
+    later_charter: bool = False
 
     def has_moved_on_from(self, held: Seal) -> bool:
-        """Whether the calendar is another one now: two validators began the run at once, or its timing changed."""
-        return self.seal.start_block != held.start_block and self.seal.round >= held.round
+        """Whether the run has another calendar now, or a charter under which this validator may seal."""
+        return self.later_charter or (self.has_stake and self.seal.start_block != held.start_block)
 
 
-def seal_to_follow(held: Seal, winner: Claim | None, rival: Rival | None) -> Claim | Stay:
+def is_of(winner: Claim | None, round_: Round) -> bool:
+    return winner is not None and winner.commitment.round >= round_.number
+
+
+def rival_claims(metagraph: Metagraph, calendar: Calendar, share: float, round_: Round) -> list[Claim]:
+    """The claims that are worth reading beside the winner's, best first.
+
+    While rounds are sealed, only a better-ranked validator can lead elsewhere. In a round with no seal, any can.
+    """
+    winner = consensus.winner(metagraph, calendar, share)
+    if is_of(winner, round_):
+        leader = consensus.leader(metagraph, calendar, share)
+        return [leader] if leader and leader != winner else []
+    since = winner.neuron.committed_at if winner else -1
+    later = [claim for claim in consensus.claims(metagraph) if claim.has_seal and claim.neuron.committed_at > since]
+    return later[: consensus.SEALERS]
+
+
+def seal_to_follow(held: Seal, winner: Claim | None, rivals: Sequence[Rival] = ()) -> Claim | Stay:
     """For a node whose last seal is `held`, once a seal deadline has passed."""
-    claim = rival.claim if rival and rival.has_moved_on_from(held) else winner
-    if claim is None or claim.commitment.round < held.round:
+    if rival := next((rival for rival in rivals if rival.has_moved_on_from(held)), None):
+        return rival.claim
+    if winner is None or winner.commitment.round < held.round:
         return Stay.NO_SEAL
-    if claim.commitment.digest == held.digest:
+    if winner.commitment.digest == held.digest:
         return Stay.UP_TO_DATE
-    return claim
+    return winner
 
 
 @dataclass(frozen=True)
-class Progress:
-    """How a node's last try to follow a round ended."""
+class Witnesses:
+    """The peers that were asked for their heads."""
 
-    round: int | None = None  # None before the first try
-    missed: int | None = None  # the round of a winning seal that the node did not reach
-    try_again: bool = False
+    asked: int
+    answered: int
+    ahead: int  # of this node
 
-    def should_follow(self, number: int) -> bool:
-        """Whether to follow round `number`, which is over, before playing the next."""
-        if self.round is None or self.round < number:
-            return True
-        return self.round == number and self.try_again
 
-    def is_behind(self, held_round: int, playing: int) -> bool:
-        """Whether a seal by this node would undo rounds that others hold."""
-        if self.missed is None:
+@dataclass(frozen=True)
+class Lag:
+    """A seal that counts, and that this node has failed to reach."""
+
+    digest: str
+    round: int
+    failed_at: int  # the block at which it first failed to reach this seal
+    behind_since: int  # and at which it first failed to reach any, since it was last up to date
+
+    @classmethod
+    def of(cls, claim: Claim, block: int, before: "Lag | None") -> "Lag":
+        if before is not None and before.digest == claim.commitment.digest:
+            return before
+        return cls(claim.commitment.digest, claim.commitment.round, block, before.behind_since if before else block)
+
+    def holds_back(self, held_round: int, playing: Round, witnesses: Witnesses | None) -> bool:
+        """Whether a seal by this node might undo rounds that others hold.
+
+        Those who hold them get a round's time to come back. They get longer while this node may be the one at fault.
+        """
+        length = playing.end - playing.start
+        if self.round == held_round + 1 or (witnesses is not None and not witnesses.asked):
             return False
-        return self.missed > held_round + 1 and playing <= self.missed + ORPHAN_ROUNDS
+        if witnesses is not None and witnesses.answered and 2 * witnesses.ahead <= witnesses.answered:
+            return playing.start < self.behind_since + length
+        return playing.start < self.failed_at + ORPHAN_ROUNDS * length

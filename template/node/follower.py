@@ -13,14 +13,18 @@ from template.averaging.state import State
 from template.consensus import Claim, Round
 from template.errors import Setback
 from template.node.catching_up import CatchUp
-from template.node.choice import Progress, Rival, Stay, seal_to_follow
+from template.node.choice import Lag, Stay, Witnesses, seal_to_follow
 from template.node.head import Head
+from template.node.joining import Joining
 from template.node.node import Node, surviving
+from template.node.obstacles import Cause
+from template.node.recovery import Search
 from template.node.retention import Retention
+from template.node.rivals import Rivals, why_no_seal
 from template.node.run import Run
-from template.node.seals import fetch_charter, fetch_seal, holders, open_run
+from template.node.seals import fetch_charter, fetch_seal, holders
 from template.node.stepping import Stepping
-from template.protocol import Peer, Seal
+from template.protocol import Charter, Peer, Seal
 
 log = logging.getLogger(__name__)
 
@@ -33,100 +37,120 @@ class Follower:
         self.head = Head(run, seal, state, sealer)
         self._validating = validating
         self._retention = Retention(node, validating)
-        self._progress = Progress()
+        self._followed_to = -1  # the seal deadline of the last round that needs no second look
+        self._lag: Lag | None = None
+        self._witnesses: Witnesses | None = None  # as a validator last found them, while it lagged
         self._stepping: Stepping | None = None  # of the round that is being played
         self._learner_users: list[Callable[[], Awaitable[object]]] = []
 
     @classmethod
     async def join(cls, node: Node, found: Callable[[], Awaitable[None]] | None = None) -> Self:
-        """Wait for a run, and take it up from the best-ranked validator that can give it.
-
-        A validator passes `found`, which may start a run when there is none.
-        """
-        log.info("Looking for the subnet's run")
-        while True:
-            with surviving("join the run"):
-                for claim in (claim for claim in consensus.claims(await node.look()) if claim.has_seal):
-                    with surviving(f"join through {claim.peer}"):
-                        return await cls._join_through(node, claim, validating=found is not None)
-                if found is not None:
-                    await found()
-                await node.chain.wait_for(await node.chain.block() + 1)
-                continue
-            await asyncio.sleep(node.chain.block_time)
-
-    @classmethod
-    async def _join_through(cls, node: Node, claim: Claim, validating: bool) -> Self:
-        seal = await fetch_seal(node, claim)
-        run = await open_run(node, claim, seal)
-        state = await CatchUp(node, run, holders(node, claim, seal)).to(seal)
+        """Wait for a run, and take it up. A validator passes `found`, which may start one when there is none."""
+        head = await Joining(node, found).head()
         node.phases.take()
-        log.info("Joined run %s after round %d, at state %s", run.spec.name, seal.round, state.hash)
-        follower = cls(node, validating, run, claim.peer, seal, state)
-        await follower._retention.joined(follower.head)
+        log.info("Joined run %s after round %d, at state %s", head.run.spec.name, head.seal.round, head.state.hash)
+        if (signer := head.run.charter.signer) != node.metagraph.owner:
+            log.warning(
+                "Its charter is signed by %s, who does not own the subnet now. The validators vouch for it", signer
+            )
+        follower = cls(node, found is not None, head.run, head.sealer, head.seal, head.state)
+        await follower._keep(follower._retention.joined(follower.head))
         return follower
 
     def before_a_new_learner(self, stop: Callable[[], Awaitable[object]]) -> None:
         """Whoever uses the learner in the background says here how to stop."""
         self._learner_users.append(stop)
 
+    def _is_held_back(self, round_: Round) -> bool:
+        return self._lag is not None and self._lag.holds_back(self.head.seal.round, round_, self._witnesses)
+
     def check_current(self, round_: Round) -> None:
         """Raises Setback for a node so far behind that its seal would undo rounds that others hold."""
-        held = self.head.seal.round
-        if self._progress.is_behind(held, round_.number):
-            raise Setback(f"this node is at round {held}, and has yet to catch up to {self._progress.missed}")
+        if self._lag is not None and self._is_held_back(round_):
+            raise Setback(f"this node is at round {self.head.seal.round}, and has yet to catch up to {self._lag.round}")
 
     async def rounds(self) -> AsyncIterator[Round]:
         """Each round once it has begun, with the head brought up to date. Rounds that are over are skipped."""
+        played_to = 0  # a block, since the calendar can change
+        while (round_ := await self._next_round(played_to)) is not None:
+            head = self.head
+            await self._bring_up_to_date(round_)
+            if self.head.calendar == head.calendar and self.head.seal.round < round_.number:
+                played_to = round_.end
+                self.node.swarm.conduct.begin_round(round_.number)
+                yield round_
+
+    async def _next_round(self, played_to: int) -> Round | None:
+        """Once it has begun. None after the last that this node is to play."""
         chain = self.node.chain
+        calendar = self.head.calendar
         last = self.node.settings.last_round
-        played = 0
         while True:
-            try:
-                now = self.head.calendar.round_at(await chain.block()).number
-                number = max(self.head.seal.round + 1, played + 1, now)
+            with self.node.obstacles.meeting(Cause.CHAIN, "reach the chain"):
+                number = max(self.head.seal.round + 1, calendar.round_at(max(played_to, await chain.block())).number)
                 if last is not None and number > last:
-                    return
-                await chain.wait_for(self.head.calendar.round(number).start)
-            except Setback as error:
-                log.warning("Waiting for the chain: %s", error)
-                await asyncio.sleep(chain.block_time)
-                continue
-            if self._progress.should_follow(number - 1):
-                with surviving("catch up"):
-                    await self.follow(self.head.calendar.round(number - 1), live=False)
-            played = number
-            self.node.swarm.conduct.begin_round(number)
-            yield self.head.calendar.round(number)
+                    return None
+                await chain.wait_for(calendar.round(number).start)
+                return calendar.round(number)
+            await asyncio.sleep(chain.block_time)
+
+    async def _bring_up_to_date(self, round_: Round) -> None:
+        """Follow the round before, unless that is done. If it has no seal, a validator asks around for a newer head."""
+        node = self.node
+        before = self.head.calendar.round(round_.number - 1)
+        if self._followed_to < before.seal:
+            with node.obstacles.meeting(Cause.FOLLOWING, "catch up"):
+                await self.follow(before, live=False)
+        if self._validating and self.head.ends_at < round_.start:
+            with surviving("look for a newer state"):
+                await self._ask_around()
+        await node.publish_address()
 
     async def follow(self, round_: Round, *, live: bool = True, proposal: State | None = None) -> None:
         """Wait for the round's seal, all-reduce, and step. With no seal, nothing changes. Raises Setback.
 
         `proposal` is the state that this node has sealed in the round. If that seal wins, it need not step again.
         """
+        node = self.node
         choice = await self._choose(round_)
-        if choice is Stay.NO_SEAL:
-            log.warning("Round %d has no seal, so the state stays as it is", round_.number)
-        if isinstance(choice, Claim):
-            # Each line of progress is how things stand if the next call fails.
-            self._progress = Progress(round_.number, missed=choice.commitment.round)
-            seal = await fetch_seal(self.node, choice)
-            self._progress = replace(self._progress, try_again=live)
+        if not live:
+            self._followed_to = round_.seal
+        if isinstance(choice, Claim) and not self._has_given_up(choice, round_):
+            self._lag = Lag.of(choice, await node.chain.block(), self._lag)  # unless all that follows works
+            seal = await fetch_seal(node, choice)
+            same_charter = seal.charter == self.head.seal.charter
+            charter = self.head.run.charter if same_charter else await fetch_charter(node, choice, seal)
             in_time = live and seal.round == round_.number
-            stepped = await self._step(choice, seal, round_, proposal) if in_time else None
-            await self._adopt(choice, seal, stepped)
-        self._progress = Progress(round_.number)
+            state = await self._step(choice, seal, round_, proposal) if in_time else None
+            await self._adopt(await self._reach(choice, seal, charter, state))
+        if isinstance(choice, Stay):
+            self._lag = None
+        self._followed_to = round_.seal
+        self._note_whether_sealed(round_)
+
+    def _has_given_up(self, claim: Claim, round_: Round) -> bool:
+        """Chasing a seal whose holders are silent takes blocks, which a validator needs for its own round."""
+        lag = self._lag
+        if not self._validating or lag is None or lag.digest != claim.commitment.digest:
+            return False
+        return lag.failed_at < round_.start and not self._is_held_back(round_)
+
+    def _note_whether_sealed(self, round_: Round) -> None:
+        node = self.node
+        if self.head.ends_at >= round_.seal:
+            node.obstacles.clear(Cause.NO_SEAL)
+        else:
+            why = why_no_seal(node.metagraph, self.head.run.spec)
+            node.obstacles.note(Cause.NO_SEAL, f"Round {round_.number} has no seal, so the state stays as it is. {why}")
 
     async def _choose(self, round_: Round) -> Claim | Stay:
+        head = self.head
         metagraph = await self.node.look(round_.seal)
-        share = self.head.run.spec.scoring.min_stake_share
-        winner = consensus.winner(metagraph, self.head.calendar, share)
-        leader = consensus.leader(metagraph, self.head.calendar, share)
-        rival = None
-        if leader is not None and leader != winner:
-            with surviving(f"read the seal of {leader.peer}"):
-                rival = Rival(leader, await fetch_seal(self.node, leader))
-        return seal_to_follow(self.head.seal, winner, rival)
+        share = consensus.least_share(metagraph, head.run.spec)
+        winner = consensus.winner(metagraph, head.calendar, share)
+        rivals = await Rivals.read(self.node, head, share, round_)
+        choice = seal_to_follow(head.seal, winner, rivals.found)
+        return rivals.unread if rivals.unread and isinstance(choice, Stay) else choice
 
     async def _step(self, claim: Claim, seal: Seal, round_: Round, proposal: State | None) -> State | None:
         """None if the seal does not build on this node's state."""
@@ -136,39 +160,72 @@ class Follower:
         self._stepping = Stepping(self.node, head, claim.peer, seal, round_)
         return await self._stepping.state_after(head, proposal, validating=self._validating)
 
-    async def _adopt(self, claim: Claim, seal: Seal, state: State | None) -> None:
-        """The one place where the head is replaced. With no `state`, it catches up to the seal's."""
-        before = self.head.seal
-        run = self.head.run
-        if seal.charter != before.charter:
-            run, state = await self._under_new_charter(claim, seal, state)
-        elif state is None:
-            state = await self._catch_up(run, claim, seal, self.head.state)
-        self.head = Head(run, seal, state, claim.peer)
-        await self._retention.adopted(self.head, before)
+    async def _reach(self, claim: Claim, seal: Seal, charter: Charter, state: State | None) -> Head:
+        """With no `state`, it catches up to the seal's. Under a new charter, the head has only a preview of its run."""
+        node = self.node
+        if state is not None and charter != self.head.run.charter:
+            return Head(replace(self.head.run, charter=charter), seal, state, claim.peer)
+        run = await self._run_under(charter)
+        if state is None:
+            log.info("Catching up to round %d, sealed by %s", seal.round, claim.peer)
+            await node.look()  # for where its holders are now
+            held = self.head.state if run is self.head.run else None
+            with node.phases.timing("catch-up"):
+                state = await CatchUp(node, run, holders(node, claim, seal), held, node.checkpoints).to(seal)
+        return Head(run, seal, state, claim.peer)
 
-    async def _under_new_charter(self, claim: Claim, seal: Seal, state: State | None) -> tuple[Run, State]:
+    async def _run_under(self, charter: Charter) -> Run:
+        return self.head.run if charter == self.head.run.charter else await Run.preview(self.node, charter)
+
+    async def _ask_around(self) -> None:
+        """Go on from the newest state that any peer can supply, if it is newer than the head's."""
+        await self.node.look()
+        search = await Search.begin(self.node)
+        lag = self._lag
+        leads = await search.leads([lag.digest] if lag else [], after=self.head.ends_at)
+        if (head := await search.newest(leads, self._run_under, self.head)) is not None:
+            log.info("Going on from round %d, the newest that anyone could supply", head.seal.round)
+            await self._adopt(head)
+            self._lag = lag if lag is not None and lag.round > head.seal.round else None
+        self._witnesses = search.witnesses(self.head.seal)
+
+    async def _adopt(self, head: Head) -> None:
+        """The one place where the head is replaced."""
+        before = self.head
+        if head.seal.charter != before.seal.charter:
+            head = await self._under_new_charter(head)
+        self.head = head
+        self._lag = None
+        self._witnesses = None
+        await self._keep(self._retention.adopted(head, before.seal))
+
+    async def _under_new_charter(self, head: Head) -> Head:
         """The learner is replaced last, so that a setback leaves the old run whole."""
-        charter = await fetch_charter(self.node, claim, seal)
+        charter = head.run.charter
         for stop in self._learner_users:
             await stop()
-        if state is None:
-            state = await self._catch_up(await Run.preview(self.node, charter), claim, seal, None)
+        if charter.ends or charter.run != self.head.run.digest:
+            await asyncio.to_thread(self._retention.save, self.head)  # the last weights of a run are never lost
         run = await Run.open(self.node, charter)
         change = "ended" if charter.ends else "amended" if charter.amends else "started"
-        log.info("The owner has %s run %s, after round %d", change, run.spec.name, seal.round)
-        return run, replace(state, layout=run.layout)
+        log.info("The owner has %s run %s, after round %d", change, run.spec.name, head.seal.round)
+        return replace(head, run=run, state=replace(head.state, layout=run.layout))
 
-    async def _catch_up(self, run: Run, claim: Claim, seal: Seal, held: State | None) -> State:
-        log.info("Catching up to round %d, sealed by %s", seal.round, claim.peer)
-        with self.node.phases.timing("catch-up"):
-            return await CatchUp(self.node, run, holders(self.node, claim, seal), held).to(seal)
+    async def _keep(self, storing: Awaitable[None]) -> None:
+        """A node whose disk is full goes on from memory, as far as it can."""
+        node = self.node
+        node.bookmark.move_to(self.head.seal, self.head.run.charter)
+        with node.obstacles.meeting(Cause.DISK, "store the state"):
+            await storing
+            await asyncio.to_thread(node.bookmark.save)
 
     async def finish(self, round_: Round, **fields: Any) -> None:
         """Serve the others until the round is over, then report it."""
         node = self.node
         head = self.head
-        with surviving("wait for the round's end"):
+        with surviving("drop old rounds"):
+            await self._retention.sweep(head, round_.number)
+        with node.obstacles.meeting(Cause.CHAIN, "wait for the round's end"):
             await node.chain.wait_for(round_.end)
         all_reduce = self._stepping.all_reduce if self._stepping else None
         self._stepping = None
@@ -187,7 +244,8 @@ class Follower:
             averaged_parts_sent=sum(count for (_, blob), count in node.server.take_served().items() if blob in parts),
             **fields,
         )
-        await self._retention.finished(head, fields.get("loss"))
+        with node.obstacles.meeting(Cause.CHECKPOINT, "write a checkpoint"):
+            await self._retention.finished(head, fields.get("loss"))
 
     @contextmanager
     def saving_on_exit(self) -> Iterator[None]:
@@ -195,4 +253,5 @@ class Follower:
         try:
             yield
         finally:
-            self._retention.save(self.head)
+            with surviving("write a last checkpoint"):
+                self._retention.save(self.head)

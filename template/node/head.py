@@ -28,3 +28,8 @@ class Head:
     @property
     def calendar(self) -> Calendar:
         return Calendar(self.run.spec.timing, self.seal.start_block)
+
+    @property
+    def ends_at(self) -> int:
+        """The block at which its seal's round ends."""
+        return self.calendar.round(self.seal.round).end

@@ -1,19 +1,25 @@
 """A neuron's start-up and shutdown: its wallet, folder, chain and place in the swarm."""
 
+import asyncio
 import logging
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeVar
 
 from template.chain.client import Chain
 from template.chain.keys import Wallet, open_wallet
 from template.data.dataset import SHARD_FOLDER, Dataset
-from template.errors import BadMessage, Setback, WaggleError
-from template.files import sole_holder, sole_use
+from template.errors import Setback, WaggleError
+from template.files import remove_leftovers, sole_holder, sole_use
 from template.metagraph import Metagraph, Neuron
+from template.node.address import Address
+from template.node.bookmark import Bookmark
+from template.node.obstacles import MAY_PASS, Obstacles, explained
+from template.node.survey import Holdings
 from template.process import refusals, run_until_stopped, share_one_heap, staying_down_under_pm2
 from template.report.logs import describe_machine, start_logging
 from template.report.phases import Phases
@@ -21,10 +27,11 @@ from template.report.telemetry import Telemetry
 from template.settings import Settings, export_tokens
 from template.storage.blobs import PUBLIC, Blobs
 from template.storage.bucket import Bucket
+from template.storage.checkpoints import Checkpoints
 from template.storage.mirror import Mirror
 from template.storage.web import Web
 from template.swarm.client import Swarm
-from template.swarm.daemon import join_address, parse_peers
+from template.swarm.daemon import parse_peers
 from template.swarm.identity import Identity
 from template.swarm.link import Link
 from template.swarm.peers import PeerMap
@@ -34,15 +41,16 @@ from template.training.leader import leading
 from template.training.ownership import LearnerOwner
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 @contextmanager
 def surviving(what: str) -> Iterator[None]:
-    """Log a failure of the chain or of a peer, and go on."""
+    """Log a failure of the chain, a peer or the disk, and go on."""
     try:
         yield
-    except (Setback, BadMessage) as error:
-        log.warning("Could not %s: %s", what, error)
+    except MAY_PASS as error:
+        log.warning("Could not %s: %s", what, explained(error))
 
 
 @dataclass
@@ -61,6 +69,19 @@ class Node:
     mirror: Mirror | None = None
     phases: Phases = field(default_factory=Phases)
     stopping: threading.Event = field(default_factory=threading.Event)
+    _background: set[asyncio.Task[Any]] = field(default_factory=set, init=False)
+
+    @cached_property
+    def obstacles(self) -> Obstacles:
+        return Obstacles(self.telemetry.report_stuck)
+
+    @cached_property
+    def bookmark(self) -> Bookmark:
+        return Bookmark(self.folder)
+
+    @cached_property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.folder, self.settings.checkpoints)
 
     @cached_property
     def learners(self) -> LearnerOwner:
@@ -90,24 +111,37 @@ class Node:
         self.swarm.peers.update(self.metagraph)
         return self.metagraph
 
+    def in_background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """It is cancelled when the node stops."""
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+        return task
+
+    async def stop(self) -> None:
+        self.stopping.set()
+        for task in self._background:
+            task.cancel()
+        await asyncio.gather(*self._background, return_exceptions=True)
+
+    @cached_property
+    def _address(self) -> Address:
+        return Address(self.settings, self.wallet, self.chain, self.swarm.link, self.obstacles)
+
     async def publish_address(self) -> bool:
-        """Put this node's address on the metagraph. False if it has none that others can call."""
-        ip = self.settings.external_ip or await self.swarm.link.public_ip()
-        if ip is None:
-            return False
-        port = self.settings.external_port or self.settings.port
-        with surviving("publish this node's address"):
-            if self.me.address != join_address(ip, port):
-                await self.chain.publish_address(self.wallet, str(ip), port)
-        return True
+        """Put this node's address on the metagraph, if that lacks it. False if it has none that others can call."""
+        return await self._address.publish(self.metagraph)
 
 
-def _open_blobs(folder: Path, settings: Settings) -> Blobs:
+def _open_blobs(folder: Path, settings: Settings) -> tuple[Blobs, str | None]:
+    """With the digest of the data that the operator has given."""
+    remove_leftovers(folder)
     blobs = Blobs(folder / "blobs", cache_bytes=settings.cache_mb << 20)
-    if (data := settings.data) is not None:
-        blobs.put(Dataset.open(data).index.encode(), PUBLIC)
-        blobs.include(data / SHARD_FOLDER)
-    return blobs
+    if (data := settings.data) is None:
+        return blobs, None
+    digest = blobs.put(Dataset.open(data).index.encode(), PUBLIC)
+    blobs.include(data / SHARD_FOLDER)
+    return blobs, digest
 
 
 @asynccontextmanager
@@ -123,7 +157,7 @@ async def start_node(settings: Settings) -> AsyncIterator[Node]:
         stack.enter_context(sole_use(folder))
         start_logging(folder, debug=settings.debug, trace=settings.trace)
         identity = Identity(folder / "peer.key")
-        blobs = _open_blobs(folder, settings)
+        blobs, data = _open_blobs(folder, settings)
         chain = await stack.enter_async_context(Chain.connect(endpoint, settings.netuid))
         if (me := (metagraph := await chain.metagraph()).find(wallet.hotkey)) is None:
             raise WaggleError(f"The hotkey {wallet.hotkey} has no UID. Run `waggle register` with the same wallet.")
@@ -146,10 +180,11 @@ async def start_node(settings: Settings) -> AsyncIterator[Node]:
         await link.serve(server.answer, server.gate)
         log.info("UID %d, peer %s, on %s, in %s", me.uid, swarm.peer_id, device_name(device), folder)
         node = Node(settings, folder, wallet, identity, chain, swarm, server, metagraph, telemetry, mirror)
+        server.answer_surveys(Holdings(node.bookmark, blobs, node.checkpoints, data, bool(settings.model)).report)
         try:
             yield node
         finally:
-            node.stopping.set()
+            await node.stop()
             log.info("Stopping")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -18,6 +19,8 @@ from template.storage.checkpoints import About, Checkpoints
 if TYPE_CHECKING:  # it brings in the SDK and hivemind, which the GPU benchmark does without
     from template.node.node import Node
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class _Best:
@@ -26,7 +29,8 @@ class _Best:
 
 
 def _about(head: Head, loss: float | None) -> About:
-    return About(spec=head.run.spec, round=head.seal.round, loss=loss, state_hash=head.state.hash)
+    seal = head.seal
+    return About(spec=head.run.spec, round=seal.round, loss=loss, state_hash=head.state.hash, run=seal.run)
 
 
 class Retention:
@@ -42,12 +46,15 @@ class Retention:
         self._checkpoints = Checkpoints(node.folder, node.settings.checkpoints)
         self._last: About | None = None  # of the last round that was finished
         self._best: _Best | None = None  # if it is better than the best on disk
-        self._saving = threading.Lock()  # a stop cancels the wait for a save, but not its thread
+        self._saving = threading.RLock()  # a stop cancels the wait for a save, but not its thread
+        self._run: str | None = None  # whose checkpoints the folder is known to hold
+        self._owes_anchor = False  # which a full disk can leave so for many rounds
+        self._owes_checkpoint = False
 
     async def joined(self, head: Head) -> None:
         await asyncio.to_thread(lend_state, self._node.blobs, head.state, HELD)
-        if self._validating and head.seal.parent is None:
-            await self.anchor(head)
+        self._owes_anchor = self._validating and head.seal.parent is None
+        await self._store(head)
 
     async def adopted(self, head: Head, before: Seal) -> None:
         """Serve the new head's state, and drop what has grown too old."""
@@ -56,14 +63,45 @@ class Retention:
         await asyncio.to_thread(lend_state, node.blobs, head.state, HELD)
         if self._validating and seal.signer != node.wallet.hotkey:
             node.publish([seal.digest, *seal.parts])
-        if anchored := is_anchor(seal, before, head.run.spec):
-            await self.anchor(head)
+        anchored = self._owes_anchor = self._owes_anchor or is_anchor(seal, before, head.run.spec)
         kept = node.settings.keep_rounds
         await asyncio.to_thread(node.blobs.drop_before, round_shelf(max(0, seal.round + 1 - kept)))
+        await self._store(head)  # before any older anchor goes
         steps = step_rounds(head.run.spec, kept)
         await asyncio.to_thread(node.blobs.drop_before, step_shelf(max(0, seal.round + 1 - steps)))
         if anchored and node.mirror:
             node.mirror.tidy(node.settings.checkpoints)
+
+    async def _store(self, head: Head) -> None:
+        """After it, not even a power cut loses the head's state."""
+        if self._owes_anchor:
+            await self.anchor(head)
+            self._owes_anchor = False
+        await asyncio.to_thread(self._node.blobs.flush_steps)
+        await asyncio.to_thread(self._begin_run, head)
+
+    def _begin_run(self, head: Head) -> None:
+        with self._saving:
+            if self._run != head.seal.run:
+                self._save_best()
+                if home := self._checkpoints.begin(_about(head, None)):
+                    log.info("The last and best weights of the run before are kept in %s", home)
+                self._run = head.seal.run
+
+    async def sweep(self, head: Head, playing: int) -> None:
+        """Drop what rounds with no seal have left: their updates, and the averages that this node proposed."""
+        blobs = self._node.blobs
+        oldest = max(0, playing + 1 - self._node.settings.keep_rounds)
+        newest = max(playing, head.seal.round)
+
+        def is_stale(shelf: str) -> bool:
+            return not round_shelf(oldest) <= shelf <= round_shelf(newest)
+
+        def came_to_nothing(shelf: str) -> bool:
+            return step_shelf(head.seal.round) < shelf < step_shelf(oldest)
+
+        await asyncio.to_thread(blobs.drop, "round", is_stale)
+        await asyncio.to_thread(blobs.drop, "step", came_to_nothing)
 
     async def anchor(self, head: Head) -> None:
         digests = await asyncio.to_thread(store_state, self._node.blobs, head.state, step_shelf(head.seal.round))
@@ -73,17 +111,21 @@ class Retention:
     async def finished(self, head: Head, loss: float | None) -> None:
         """Note a round's end, and write a checkpoint if one is due."""
         about = _about(head, loss)
-        if about == self._last:
-            return
-        self._last = about
-        if self._best and not self._best.about.spec.same_run(about.spec):
-            await asyncio.to_thread(self._save_best)
-        if about.beats(self._best.about) if self._best else self._checkpoints.improves(about):
-            self._best = _Best(about, head.run.learner.named(head.state.weights))
-        if not head.seal.round % head.run.spec.save_every:
+        if about != self._last:
+            self._last = about
+            self._owes_checkpoint |= not head.seal.round % head.run.spec.save_every
+            await asyncio.to_thread(self._note_if_best, head, about)
+        if self._owes_checkpoint:
             await asyncio.to_thread(self._save, head, about)
             if self._validating and self._node.mirror:
                 self._node.mirror.publish_checkpoint(self._checkpoints.folder / about.name)
+
+    def _note_if_best(self, head: Head, about: About) -> None:
+        self._begin_run(head)
+        if self._best and not self._best.about.spec.same_run(about.spec):
+            self._save_best()
+        if about.beats(self._best.about) if self._best else self._checkpoints.improves(about):
+            self._best = _Best(about, head.run.learner.named(head.state.weights))
 
     def save(self, head: Head) -> None:
         """Write a checkpoint now."""
@@ -93,13 +135,16 @@ class Retention:
     def _save_best(self, unless: About | None = None) -> None:
         with self._saving:
             best = self._best
-            self._best = None
             if best is not None and best.about != unless:
                 self._checkpoints.save(best.about, {"weights": best.weights})
+                self._best = None
 
     def _save(self, head: Head, about: About) -> None:
-        self._save_best(unless=about)
         named = head.run.learner.named
         groups = {"weights": named(head.state.weights), "momentum": named(head.state.momentum)}
         with self._saving:
+            self._begin_run(head)
+            self._save_best(unless=about)
             self._checkpoints.save(about, groups)
+            self._best = None
+            self._owes_checkpoint = False

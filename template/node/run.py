@@ -1,6 +1,7 @@
 """A run as one node holds it: the owner's charter, the data and the model."""
 
 import asyncio
+import random
 from concurrent.futures import wait
 from dataclasses import dataclass
 from typing import Self
@@ -14,15 +15,22 @@ from template.protocol import Blob, Charter, DataIndex, Peer
 from template.spec import Spec
 from template.storage.blobs import DATA, PUBLIC
 from template.storage.inputs import keep_inputs
-from template.swarm.client import Source
+from template.swarm.client import Source, Unavailable
 from template.training.inputs import located
 from template.training.learner import Halted, Learner
 
 FETCH_BLOCKS = 10  # for a charter, a shard or a part of a state
+DATA_CURE = "A validator needs the shards as --neuron.data, or the owner can name a copy with --data-url"
 
 
 def validator_peers(node: Node) -> list[Peer]:
     return [claim.peer for claim in consensus.claims(node.metagraph)]
+
+
+def callable_peers(node: Node) -> list[Peer]:
+    """All that have an address, in a new order each time."""
+    peers = [peer for peer in node.swarm.peers.listed.values() if peer.address]
+    return random.sample(peers, len(peers))
 
 
 async def _open_dataset(node: Node, charter: Charter) -> Dataset:
@@ -31,8 +39,11 @@ async def _open_dataset(node: Node, charter: Charter) -> Dataset:
     seconds = FETCH_BLOCKS * node.chain.block_time
 
     async def fetch(digest: str, size: int, shelf: str) -> None:
-        sources: list[Source] = [*filter(None, [charter.data_url]), *validator_peers(node)]
-        await node.swarm.fetch(digest, size, sources, seconds, shelf)
+        sources: list[Source] = [*filter(None, [charter.data_url]), *validator_peers(node), *callable_peers(node)]
+        try:
+            await node.swarm.fetch(digest, size, sources, seconds, shelf)
+        except Unavailable as error:
+            raise Unavailable(f"the run's data cannot be had: {error}. {DATA_CURE}") from error
 
     def read(shard: Blob) -> bytes:
         if (data := node.blobs.find(shard.digest)) is not None:

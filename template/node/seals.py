@@ -1,50 +1,110 @@
 """Getting a seal that a validator has committed to, and the run that it names."""
 
-import random
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from template import consensus
 from template.chain.keys import verify
-from template.consensus import Claim
+from template.consensus import Calendar, Claim
 from template.errors import BadMessage
-from template.node.charter import checked_charter
+from template.node.charter import checked_charter, signer_of
 from template.node.node import Node
-from template.node.run import FETCH_BLOCKS, Run, validator_peers
+from template.node.run import FETCH_BLOCKS, Run, callable_peers, validator_peers
 from template.protocol import Charter, Peer, Seal
+from template.spec import Scoring, Timing
 from template.storage.blobs import PUBLIC
 
 SEAL_BLOCKS = 2  # for fetching one
 
 
+@dataclass(frozen=True)
+class Lead:
+    """A seal with the charter that it names: all of a head but its state."""
+
+    seal: Seal
+    charter: Charter
+    sealer: Peer
+
+    @property
+    def ends_at(self) -> int:
+        """The block at which its round ends. It orders seals even across calendars."""
+        return Calendar(self.charter.spec.timing, self.seal.start_block).round(self.seal.round).end
+
+
 def holders(node: Node, claim: Claim, seal: Seal | None = None) -> list[Peer]:
     """Who may have a seal or its state, the likeliest first. When its validator is gone, any miner may."""
-    known = [claim.peer, *validator_peers(node), *(reducer.peer for reducer in (seal.reducers if seal else ()))]
-    others = [peer for peer in node.swarm.peers.listed.values() if peer.address]
+    validators = validator_peers(node)
+    sealer = next((peer for peer in validators if peer.uid == claim.peer.uid), claim.peer)  # as it is called now
+    reducers = [reducer.peer for reducer in seal.reducers] if seal else []
     by_uid: dict[int, Peer] = {}
-    for peer in [*known, *([] if seal and seal.reducers else random.sample(others, len(others)))]:
+    for peer in [sealer, *validators, *(reducers or callable_peers(node))]:
         by_uid.setdefault(peer.uid, peer)
     return list(by_uid.values())
 
 
+async def read_seal(node: Node, digest: str, sources: Sequence[Peer]) -> Seal:
+    """With a sound signature, by whoever it names. Raises Setback or BadMessage."""
+    await node.swarm.fetch(digest, Seal.MAX_BYTES, sources, SEAL_BLOCKS * node.chain.block_time, PUBLIC)
+    seal = Seal.decode(node.blobs.get(digest))
+    return seal.verified(verify, seal.signer)
+
+
 async def fetch_seal(node: Node, claim: Claim) -> Seal:
-    digest = claim.commitment.digest
-    seconds = SEAL_BLOCKS * node.chain.block_time
-    await node.swarm.fetch(digest, Seal.MAX_BYTES, holders(node, claim), seconds, PUBLIC)
-    seal = Seal.decode(node.blobs.get(digest)).verified(verify, claim.neuron.hotkey)
+    seal = await read_seal(node, claim.commitment.digest, holders(node, claim))
+    if seal.signer != claim.neuron.hotkey:
+        raise BadMessage(f"the seal is not signed by hotkey {claim.neuron.hotkey}")
     if seal.round != claim.commitment.round:
         raise BadMessage(f"{claim.peer} committed to round {claim.commitment.round} a seal of round {seal.round}")
     return seal
 
 
+async def read_charter(node: Node, digest: str, sources: Sequence[Peer]) -> Charter:
+    """With a sound signature, by whoever it names. Raises Setback, BadMessage or TooOld."""
+    await node.swarm.fetch(digest, Charter.MAX_BYTES, sources, FETCH_BLOCKS * node.chain.block_time, PUBLIC)
+    data = node.blobs.get(digest)
+    charter = checked_charter(data, signer_of(data), node.chain.netuid)
+    if charter.digest != digest:
+        raise BadMessage("the charter is not in its one encoding")
+    return charter
+
+
+async def charter_of(node: Node, seal: Seal, sources: Sequence[Peer]) -> Charter:
+    """The one that the seal names, unless this node knows that no owner signed it.
+
+    The chain does not say who owned the subnet before. But once a node has held a charter of today's owner, no other
+    signer can be a former one that it has yet to hear of.
+    """
+    charter = await read_charter(node, seal.charter, sources)
+    owner = node.metagraph.owner
+    mark = node.bookmark.mark
+    if charter.run != seal.run:
+        raise BadMessage("it sealed one run under the charter of another")
+    if charter.signer != owner and mark is not None and mark.owner == owner:
+        raise BadMessage(f"the charter is not signed by hotkey {owner}")
+    return charter
+
+
+def has_the_stake(node: Node, hotkey: str, charter: Charter, newcomer: str | None = None) -> bool:
+    """Whether `hotkey` may seal under the charter. One by an unknown signer cannot lower the usual bar."""
+    metagraph = node.metagraph
+    mark = node.bookmark.mark
+    specs = [charter.spec]
+    if charter.signer not in (metagraph.owner, mark and mark.owner):
+        specs.append(charter.spec.changed(scoring=Scoring(), timing=Timing()))
+    return all(consensus.may_seal(metagraph, spec, hotkey, newcomer) for spec in specs)
+
+
 async def fetch_charter(node: Node, claim: Claim, seal: Seal) -> Charter:
     """The one that the seal names. Raises Setback, BadMessage or TooOld."""
-    seconds = FETCH_BLOCKS * node.chain.block_time
-    await node.swarm.fetch(seal.charter, Charter.MAX_BYTES, holders(node, claim), seconds, PUBLIC)
-    charter = checked_charter(node.blobs.get(seal.charter), node.metagraph.owner, node.chain.netuid)
-    if (charter.run, charter.digest) != (seal.run, seal.charter):
-        raise BadMessage(f"{claim.peer} sealed one run under the charter of another")
-    if claim not in consensus.claims(node.metagraph, charter.spec.scoring.min_stake_share):
+    charter = await charter_of(node, seal, holders(node, claim))
+    if not has_the_stake(node, claim.neuron.hotkey, charter):
         raise BadMessage(f"{claim.peer} has too little stake to seal")
     return charter
+
+
+async def fetch_lead(node: Node, claim: Claim) -> Lead:
+    seal = await fetch_seal(node, claim)
+    return Lead(seal, await fetch_charter(node, claim, seal), claim.peer)
 
 
 async def open_run(node: Node, claim: Claim, seal: Seal) -> Run:

@@ -15,7 +15,7 @@ from template.chain.keys import verify
 from template.consensus import Claim
 from template.errors import BadMessage, Setback
 from template.metagraph import Metagraph
-from template.node.charter import checked_charter
+from template.node.charter import checked_charter, signer_of
 from template.protocol import RECEIPT_VERSION, Charter, DataIndex, Peer, Receipt, Request, Seal, Status, digest_of
 from template.swarm.daemon import IPAddress
 from template.swarm.identity import Identity
@@ -76,7 +76,9 @@ class Visit:
             with suppress(Setback, BadMessage):
                 seal = Seal.decode(await self._blob(claim.peer, claim.commitment.digest, Seal.MAX_BYTES))
                 signed = await self._blob(claim.peer, seal.charter, Charter.MAX_BYTES)
-                charter = checked_charter(signed, self.metagraph.owner, self.netuid)
+                charter = checked_charter(
+                    signed, signer_of(signed), self.netuid
+                )  # who may have owned the subnet before
                 return charter, DataIndex.decode(await self._blob(claim.peer, charter.data, DataIndex.MAX_BYTES))
         raise Setback("No validator showed a run. Check that one is up, or start a run with: waggle run start")
 

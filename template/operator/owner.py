@@ -14,9 +14,10 @@ from template.training.inputs import pin
 from template.training.model import build_model
 
 
-def _signed(owner: Wallet, netuid: int, spec: Spec, **terms: Any) -> Charter:
+def _signed(owner: Wallet, netuid: int, spec: Spec, after: Charter | None = None, **terms: Any) -> Charter:
+    """It supersedes the charter `after`, even if that was signed by a clock that ran ahead."""
     spec = spec.changed(model={"path": None})
-    issued = time.time_ns() // 10**6
+    issued = max(time.time_ns() // 10**6, after.issued + 1 if after and after.signer == owner.hotkey else 0)
     charter = Charter(signer=owner.hotkey, netuid=netuid, spec=spec, issued=issued, **terms).signed(owner.sign)
     if len(charter.encode()) > Charter.MAX_BYTES:
         raise WaggleError(f"A signed spec has at most {Charter.MAX_BYTES} bytes. Shorten model.config.")
@@ -30,21 +31,29 @@ def sign_charter(spec: Spec, dataset: Dataset, owner: Wallet, netuid: int, **ter
     return _signed(owner, netuid, spec, **terms)
 
 
+def signed_after(charter: Charter, current: Charter | None, owner: Wallet) -> Charter:
+    """The same terms, signed again if `current` would otherwise count as the later."""
+    if current is None or charter.supersedes(current, owner.hotkey):
+        return charter
+    return charter.model_copy(update={"issued": current.issued + 1}).signed(owner.sign)
+
+
 def sign_amendment(current: Charter, spec: Spec, dataset: Dataset, owner: Wallet, **terms: Any) -> Charter:
     """The state carries over, so the model and its parts must stay as they are."""
     if current.ends:
         raise WaggleError("The run has ended. Start another with: waggle run start")
     if spec.model.hub and spec.model.revision is None:
         spec = spec.changed(model={"revision": current.spec.model.revision})
-    charter = sign_charter(spec, dataset, owner, current.netuid, amends=current.run, **terms)
+    charter = sign_charter(spec, dataset, owner, current.netuid, after=current, amends=current.run, **terms)
     if (charter.spec.model, charter.spec.codec.part_size) != (current.spec.model, current.spec.codec.part_size):
         raise WaggleError("An amendment cannot change [model] or codec.part_size. Use: waggle run start --from-state")
     return charter
 
 
-def sign_ending(current: Charter, owner: Wallet, from_round: int) -> Charter:
+def sign_ending(current: Charter, owner: Wallet, from_round: int, unearned: str | None = None) -> Charter:
+    spec = current.spec.changed(scoring={"unearned": unearned}) if unearned else current.spec
     terms = {"amends": current.run, "ends": True, "from_round": from_round, "data_url": current.data_url}
-    return _signed(owner, current.netuid, current.spec, **terms)
+    return _signed(owner, current.netuid, spec, current, **terms)
 
 
 async def hand_over(visit: Visit, charter: Charter) -> dict[int, str | None]:

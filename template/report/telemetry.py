@@ -61,6 +61,7 @@ class Telemetry:
         self._seconds = Counter("phase_seconds", "Time in each phase", ["phase"], **shared)
         self._verdicts = Counter("verdicts", "This miner's rounds, by verdict", ["verdict"], **shared)
         self._limits = Gauge("capacity_by_limit", "Updates that each thing allows in a round", ["limit"], **shared)
+        self._stuck = Gauge("stuck", "1 while that cause keeps this node from making progress", ["cause"], **shared)
         ProcessCollector(registry=self._registry)
 
     @classmethod
@@ -81,6 +82,9 @@ class Telemetry:
         stack.callback(server.server_close)
         stack.callback(server.shutdown)
         log.info("Metrics are at http://%s:%d/metrics", settings.metrics_ip, server.server_port)
+
+    def report_stuck(self, cause: str, stuck: bool) -> None:
+        self._stuck.labels(cause).set(stuck)
 
     def report_round(self, **event: Any) -> None:
         write_event(self._folder, "round", **event)

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from template.errors import WaggleError
-from template.files import write_atomically, write_quickly
+from template.errors import Setback
+from template.files import flush, write_atomically, write_quickly
 from template.protocol import digest_of
 
 PUBLIC = "public"  # charters, seals and tallies: served to anyone, and kept
@@ -27,6 +27,10 @@ def round_shelf(number: int) -> str:
 def step_shelf(number: int) -> str:
     """For what a catch-up needs, which is kept longer: a round's averaged parts and, now and then, its state."""
     return f"step-{number:08d}"
+
+
+def _is_step(shelf: str) -> bool:
+    return shelf.startswith("step-")
 
 
 def _stamp(path: Path) -> tuple[int, int]:
@@ -51,6 +55,7 @@ class Blobs:
         self._sound: dict[Path, tuple[int, int]] = {}  # each file's stamp when it was last hashed
         self._awaited = WeakValueDictionary[str, asyncio.Future[None]]()  # by digest
         self._loans: dict[str, Mapping[str, Loan]] = {}  # by what they are for, and then by digest
+        self._unflushed: set[Path] = set()  # on step shelves
         for path in folder.glob("*/[0-9a-f]*"):
             self._note(path)
         self._cached = OrderedDict((path, path.stat().st_size) for path in (folder / DATA).glob("[0-9a-f]*"))
@@ -72,6 +77,7 @@ class Blobs:
     def _forget(self, path: Path) -> None:
         with self._lock:
             self._sound.pop(path, None)
+            self._unflushed.discard(path)
             if left := self._shelves.get(path.name, frozenset()) - {path.parent}:
                 self._shelves[path.name] = left
             else:
@@ -117,13 +123,26 @@ class Blobs:
     def put(self, data: bytes, shelf: str, digest: str | None = None) -> str:
         """A caller that has just hashed `data` passes its `digest`."""
         path = self.folder / shelf / (digest or digest_of(data))
-        if path.parent not in self._shelves.get(path.name, ()):
+        if not self.is_on(path.name, shelf):  # a file of that name may be what a power cut left
             (write_atomically if shelf in (PUBLIC, KEPT) else write_quickly)(path, data)  # the rest can be had again
             self._sound[path] = _stamp(path)
             self._note(path)
             if shelf == DATA:
                 self._cache(path, len(data))
+            elif _is_step(shelf):
+                with self._lock:
+                    self._unflushed.add(path)
         return path.name
+
+    def flush_steps(self) -> None:
+        """Make the states and averages that have been put so far outlast a power cut."""
+        with self._lock:
+            paths = sorted(self._unflushed)
+        for path in [*paths, *{path.parent for path in paths}, self.folder] if paths else []:
+            with suppress(FileNotFoundError):
+                flush(path)
+        with self._lock:
+            self._unflushed.difference_update(paths)
 
     def _cache(self, path: Path, size: int) -> None:
         with self._lock:
@@ -149,13 +168,17 @@ class Blobs:
 
     def get(self, digest: str) -> bytes:
         if (data := self.find(digest)) is None:
-            raise WaggleError(f"The blob {digest} in {self.folder} is missing or damaged. Check the disk and restart.")
+            raise Setback(f"The blob {digest} in {self.folder} is missing or damaged. Check the disk.")
         return data
 
     def drop_before(self, first_kept: str) -> None:
         """Remove the numbered shelves of its kind that come before `first_kept`."""
-        for shelf in self.folder.glob(f"{first_kept.partition('-')[0]}-*"):
-            if shelf.name < first_kept:
+        self.drop(first_kept.partition("-")[0], lambda shelf: shelf < first_kept)
+
+    def drop(self, kind: str, unwanted: Callable[[str], bool]) -> None:
+        """Remove some of the "round" shelves, or of the "step" shelves, by name."""
+        for shelf in self.folder.glob(f"{kind}-*"):
+            if unwanted(shelf.name):
                 for path in shelf.iterdir():
                     self._forget(path)
                 shutil.rmtree(shelf)

@@ -1,17 +1,24 @@
 """Checkpoints: one safetensors file each, with `latest` and `best` as links."""
 
+import logging
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Literal
 
 import safetensors
 import safetensors.torch
+from pydantic import Field
 from torch import Tensor
 
-from template.errors import BadMessage, WaggleError
-from template.files import link_atomically, replacing
+from template.errors import BadMessage, Setback, WaggleError
+from template.files import flush, link_atomically, replacing
 from template.protocol import Message
 from template.spec import MAX_SPEC_BYTES, Digest, Spec
+
+RUNS_FOLDER = "runs"
+log = logging.getLogger(__name__)
 
 Keep = int | Literal["all"]
 
@@ -25,23 +32,38 @@ class About(Message):
     extra_steps: int = 0  # inner steps past that, when training was interrupted
     loss: float | None = None  # held out, where it was measured
     state_hash: Digest | None = None  # in a swarm
+    run: Digest | None = Field(None, exclude=True)  # in a swarm. It has a key of its own, which 0.1.0 passes over.
 
     @property
     def name(self) -> str:
         return f"round-{self.round:08d}" + (f"_{self.extra_steps:05d}" if self.extra_steps else "") + ".safetensors"
 
+    def same_run(self, other: "About") -> bool:
+        """A checkpoint of 0.1.0 does not name its run, so there the name and the model must do."""
+        if self.run and other.run:
+            return self.run == other.run
+        models = [about.spec.changed(model={"path": self.spec.model.path}).model for about in (self, other)]
+        return self.spec.name == other.spec.name and models[0] == models[1]
+
+    def _measured_alike(self, other: "About") -> bool:
+        if not (self.run or other.run):
+            return other.spec.same_run(self.spec)
+        rows = [(about.spec.data.digest, about.spec.scoring.validation_rows) for about in (self, other)]
+        return self.same_run(other) and rows[0] == rows[1]
+
     def beats(self, best: "About | None") -> bool:
-        """Whether its held-out loss is the lower. The first loss of a new run is that run's best."""
+        """Whether its held-out loss is the lower. The first loss of a new run, or on other rows, is the best."""
         if self.loss is None:
             return False
-        return best is None or best.loss is None or not best.spec.same_run(self.spec) or self.loss < best.loss
+        return best is None or best.loss is None or not self._measured_alike(best) or self.loss < best.loss
 
 
 class Checkpoints:
-    """A folder's checkpoints: the latest few, and the best."""
+    """A folder's checkpoints: the latest few, and the best. Those of each earlier run have a folder of their own."""
 
     def __init__(self, folder: Path, keep: Keep = "all") -> None:
         self.folder = folder / "checkpoints"
+        self._runs = folder / RUNS_FOLDER
         self._keep = keep
         self.latest = self.folder / "latest.safetensors"
         self.best = self.folder / "best.safetensors"
@@ -49,29 +71,67 @@ class Checkpoints:
     def saved(self) -> list[Path]:
         return sorted(self.folder.glob("round-*.safetensors"))
 
+    def by_state(self) -> dict[str, Path]:
+        """Those that can be read, of this run and of earlier ones."""
+        paths = [*sorted(self._runs.glob("*/checkpoints/round-*.safetensors")), *self.saved()]
+        return {about.state_hash: path for path in paths if (about := _readable(path)) and about.state_hash}
+
+    def begin(self, about: About) -> Path | None:
+        """Set the checkpoints aside if they are of another run than `about`. Returns their new folder."""
+        last = next(filter(None, map(_readable, [self.latest, *reversed(self.saved())])), None)
+        if last is None or last.same_run(about):
+            return None
+        name = f"{last.spec.name}-round-{last.round}"
+        homes = (self._runs / (f"{name}-{number}" if number > 1 else name) for number in count(1))
+        home = next(home for home in homes if not (home / self.folder.name).exists())
+        home.mkdir(parents=True, exist_ok=True)
+        link_atomically(home / "blobs", "../../blobs")  # so that `export` and `eval` take it as any other folder
+        self.folder.rename(home / self.folder.name)
+        flush(home)
+        Checkpoints(home, "all" if self._keep == "all" else 1)._prune()
+        return home
+
     def due(self, about: About) -> bool:
         """At the spec's interval, and whenever the held-out loss is the best so far."""
         return about.round % about.spec.save_every == 0 or self.improves(about)
 
     def improves(self, about: About) -> bool:
-        return about.loss is not None and about.beats(read_about(self.best) if self.best.exists() else None)
+        return about.loss is not None and about.beats(self._best_so_far())
+
+    def _best_so_far(self) -> About | None:
+        """If its file is damaged, the best of the others takes its place."""
+        best = _readable(self.best)
+        if best is not None or not self.best.exists():
+            return best
+        log.warning("%s is damaged, so the best of the other checkpoints takes its place", self.best.resolve())
+        self.best.unlink()
+        for about in filter(None, map(_readable, self.saved())):
+            best = about if about.beats(best) else best
+        if best is not None:
+            link_atomically(self.best, best.name)
+        return best
 
     def save(self, about: About, groups: Mapping[str, Mapping[str, Tensor]]) -> None:
-        """`groups` holds "weights" by parameter name, and whatever else a restart needs."""
+        """`groups` holds "weights" by parameter name, and whatever else a restart needs. Raises Setback."""
         path = self.folder / about.name
+        if about.loss is None and about.state_hash and (before := _readable(path)):
+            about = about.model_copy(update={"loss": before.loss}) if before.state_hash == about.state_hash else about
         best = self.improves(about)
         tensors = {f"{group}/{name}": value for group, named in groups.items() for name, value in named.items()}
+        header = {"waggle": about.encode().decode()} | ({"run": about.run} if about.run else {})
         for leftover in self.folder.glob(".*"):
             leftover.unlink()
         with replacing(path) as scratch:
             try:
-                safetensors.torch.save_file(tensors, scratch, {"waggle": about.encode().decode()})
+                safetensors.torch.save_file(tensors, scratch, header)
             except safetensors.SafetensorError as error:
-                raise WaggleError(
-                    f"Could not write {path}: {error}. Free some space; older ones are intact."
-                ) from error
+                raise Setback(f"Could not write {path}: {error}. Free some space; older ones are intact.") from error
         for link in [self.latest] + [self.best] * best:
             link_atomically(link, path.name)
+        flush(self.folder)
+        self._prune()
+
+    def _prune(self) -> None:
         linked = {self.latest.resolve().name, self.best.resolve().name}
         for old in [] if self._keep == "all" else self.saved()[: -self._keep]:
             if old.name not in linked:
@@ -80,7 +140,8 @@ class Checkpoints:
     def choose(self, *, best: bool = False, round_number: int | None = None) -> Path:
         """The latest, unless another is asked for. Raises WaggleError."""
         if not (saved := self.saved()):
-            raise WaggleError(f"{self.folder} holds no checkpoint. Name the folder of a run that has saved one.")
+            earlier = f" Those of earlier runs are in {self._runs}." if self._runs.exists() else ""
+            raise WaggleError(f"{self.folder} holds no checkpoint. Name the folder of a run that has one.{earlier}")
         if best and round_number is not None:
             raise WaggleError("--best and --round each name a checkpoint. Give one.")
         if best and not self.best.exists():
@@ -96,11 +157,18 @@ class Checkpoints:
 def read_about(path: Path) -> About:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return About.decode((file.metadata() or {}).get("waggle", "").encode())
+            header = file.metadata() or {}
+        return About.decode(header.get("waggle", "").encode()).model_copy(update={"run": header.get("run")})
     except (safetensors.SafetensorError, BadMessage) as error:
         raise WaggleError(
             f"{path.resolve()} cannot be read: {error}. Remove it, and the one before is used."
         ) from error
+
+
+def _readable(path: Path) -> About | None:
+    with suppress(WaggleError, FileNotFoundError):
+        return read_about(path)
+    return None
 
 
 def read_group(path: Path, group: str) -> dict[str, Tensor]:

@@ -65,7 +65,7 @@ class Prefetch:
             if len(parts := Manifest.decode(self._swarm.blobs.get(commitment.digest)).parts) == len(layout):
                 wanted = takewhile(lambda _: not self._stopped, self._mine)
                 await each(lambda i: fetch(parts[i], layout.update.size(layout.counts[i])), wanted, STREAMS)
-        except (Setback, BadMessage) as error:
+        except (Setback, BadMessage, OSError) as error:
             log.debug("Could not fetch ahead from %s: %s", peer, error)
 
     async def _fetch(self, peer: Peer, seconds: float, digest: str, size: int) -> None:

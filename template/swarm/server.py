@@ -3,11 +3,11 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from template.errors import BadMessage
-from template.protocol import Binding, Receipt, Request, Status
+from template.protocol import Binding, Receipt, Report, Request, Status, Survey
 from template.storage.blobs import Blobs
 from template.swarm.gate import Gate
 from template.swarm.peers import PeerMap
@@ -16,6 +16,8 @@ from template.swarm.precedence import Precedence
 REPEATS = 4  # times in a round that one peer is sent the same blob
 STRANGER_REPEATS = 64  # and all peers with no UID together
 log = logging.getLogger(__name__)
+
+TakeCharter = Callable[[bytes], Awaitable[None] | None]  # raises BadMessage
 
 
 class Server:
@@ -27,7 +29,8 @@ class Server:
         self._blobs = blobs
         self.gate = Gate(peers.is_known)
         self.read: Callable[[str], bytes | None] = blobs.find
-        self.take_charter: Callable[[bytes], None] | None = None  # raises BadMessage
+        self.take_charter: TakeCharter | None = None
+        self._report: Callable[[Survey], Report] | None = None
         self.precedence: Precedence | None = None  # while this node reveals an update
         self.receipts: dict[tuple[int, int], bytes] = {}  # by round and UID
         self._first_receipts: dict[tuple[int, int], bytes] = {}  # the same in version 1, for nodes of 0.1.0
@@ -36,8 +39,11 @@ class Server:
     def read_blobs_with(self, read: Callable[[str], bytes | None]) -> None:
         self.read = read
 
-    def accept_charters(self, take: Callable[[bytes], None]) -> None:
+    def accept_charters(self, take: TakeCharter) -> None:
         self.take_charter = take
+
+    def answer_surveys(self, report: Callable[[Survey], Report]) -> None:
+        self._report = report
 
     def offer_receipt(self, receipt: Receipt, in_version_1: Receipt) -> None:
         self.receipts[receipt.round, receipt.uid] = receipt.encode()
@@ -68,8 +74,11 @@ class Server:
             self._peers.admit(request.hello, peer_id)
             return Status.OK, self._binding.encode()
         if request.charter is not None and self.take_charter is not None:
-            self.take_charter(request.charter.encode())
+            if (taking := self.take_charter(request.charter.encode())) is not None:
+                await taking
             return Status.OK, b""
+        if request.survey is not None and self._report is not None:
+            return Status.OK, (await asyncio.to_thread(self._report, request.survey)).encode()
         if (key := request.receipt) is not None:
             status, receipt = await self._receipt(key, request.wait)
             return status, self._first_receipts.get(key, receipt) if request.receipt_version == 1 else receipt

@@ -42,6 +42,7 @@ class Unfinished:
     standings: Standings  # from before the round
     reach: Reach
     skip_reason: str
+    has_the_stake: bool  # to seal
 
 
 @dataclass(frozen=True)
@@ -192,7 +193,10 @@ class Scorer:
             raise Setback("this validator reached too few miners, so it seals and counts nothing. Check its link")
         if not tested and any(entry.verdict is Verdict.SKIPPED for entry in entries.values()):
             raise Setback("no update came in time to be tested, so this validator seals and counts nothing")
-        unfinished = Unfinished(case, pipeline, means, self.judge, self.standings, found, capacity.skip_reason)
+        me = node.wallet.hotkey
+        has_stake = consensus.may_seal(node.metagraph, self._follower.head.run.spec, me, newcomer=me)
+        reason = capacity.skip_reason
+        unfinished = Unfinished(case, pipeline, means, self.judge, self.standings, found, reason, has_stake)
         return unfinished, _excused(entries, found, entries)
 
     async def _decide(self, unfinished: Unfinished, entries: dict[int, Entry], budget: Budget) -> Judgement:
@@ -237,7 +241,17 @@ class Scorer:
         judgement = await asyncio.to_thread(
             conclude, unfinished.case, measured, unfinished.standings, screening.judgement
         )
+        if not unfinished.has_the_stake:
+            judgement = _unmerged(judgement)
         return Screening(entries, judgement, _with_reference_gain(screening.tally, judgement))
+
+
+def _unmerged(judgement: Judgement) -> Judgement:
+    """A receipt must not say that an update was merged by a validator that cannot seal."""
+    held: dict[str, Any] = {"verdict": Verdict.HELD, "reason": "it passed, and this validator lacks the stake to seal"}
+    findings = judgement.findings
+    changed = {uid: replace(each, **held) for uid, each in findings.items() if each.verdict is Verdict.MERGED}
+    return replace(judgement, findings=findings | changed)
 
 
 def _with_reference_gain(tally: Tally, judgement: Judgement) -> Tally:

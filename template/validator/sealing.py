@@ -15,8 +15,10 @@ from template.incentive.judge import Judgement
 from template.node.anchors import PROPOSED, lend_state, store_state
 from template.node.follower import Follower
 from template.node.node import Node
+from template.node.obstacles import Cause
 from template.node.run import Run
 from template.protocol import NO_DIGEST, Commitment, Kind, Member, Peer, Seal
+from template.spec import Spec
 from template.storage.blobs import PUBLIC, step_shelf
 from template.swarm.shares import share_parts
 from template.tasks import together
@@ -34,7 +36,7 @@ async def _publish(
 ) -> None:
     """Serve the seal and all that it names, and only then commit to it.
 
-    A state that is `replayable` from its parent's is not written, since a crash cannot lose it.
+    A state that is `replayable` from its parent's is not written. At worst, a power cut then costs this one round.
     """
     charter = node.blobs.put(run.charter.encode(), PUBLIC)
     seal = Seal(signer=node.wallet.hotkey, run=run.digest, charter=charter, state_after=state.hash, **fields)
@@ -42,6 +44,7 @@ async def _publish(
         lend_state(node.blobs, state, PROPOSED)
     else:
         await asyncio.to_thread(store_state, node.blobs, state, step_shelf(seal.round))
+        await asyncio.to_thread(node.blobs.flush_steps)
     if deadline is not None and await node.chain.block() >= deadline:
         raise Setback(f"screening ran past block {deadline}; this validator needs a faster device")
     digest = node.blobs.put(seal.signed(node.wallet.sign).encode(), PUBLIC)
@@ -56,18 +59,43 @@ async def announce(node: Node) -> None:
         await _commit(node, *((mine[0].round, mine[0].digest) if mine else (0, NO_DIGEST)))
 
 
-async def seal_genesis(node: Node, run: Run, state: State) -> None:
-    start = await node.chain.block()
-    await _publish(node, run, state, None, start_block=start, round=0, steps=0, parent=None, state_before=state.hash)
-    log.info("Started run %s: %d weights, from block %d", run.spec.name, run.layout.size, start)
+async def seal_genesis(node: Node, run: Run, state: State, number: int = 0, parent: Seal | None = None) -> None:
+    """Begin a calendar, with round `number` now. Only an amendment has a `parent`, whose state it goes on from."""
+    now = await node.chain.block()
+    start = now - number * run.spec.timing.blocks
+    lineage: dict[str, Any] = {"parent": parent.digest if parent else None, "steps": parent.steps if parent else 0}
+    await _publish(node, run, state, None, start_block=start, round=number, state_before=state.hash, **lineage)
+    log.info("Started run %s: %d weights, from block %d", run.spec.name, run.layout.size, now)
     await node.chain.wait_for(await node.chain.block() + consensus.COMMIT_MARGIN)
+
+
+def check_stake(node: Node, spec: Spec) -> None:
+    """Say so, once, if this validator's seals would not count."""
+    me = node.metagraph.find(node.wallet.hotkey)
+    if me is None or not me.permit:
+        node.obstacles.note(Cause.STAKE, "This hotkey has lost its validator permit, so it seals nothing. Add stake")
+    elif not consensus.may_seal(node.metagraph, spec, me.hotkey, newcomer=me.hotkey):
+        node.obstacles.note(
+            Cause.STAKE,
+            f"This validator has under {spec.scoring.min_stake_share:.0%} of the stake that has sealed in the last "
+            f"{consensus.IDLE_ROUNDS} rounds, so it scores and does not seal. Add stake to change that",
+        )
+    else:
+        node.obstacles.clear(Cause.STAKE)
+
+
+def is_a_sealer(node: Node, round_: Round, *runs: Run) -> bool:
+    """Under any of the runs' charters. So a new one can come into force although no one may seal under the old."""
+    me = node.wallet.hotkey
+    shares = (consensus.least_share(node.metagraph, run.spec, newcomer=me) for run in runs)
+    return consensus.should_seal(node.metagraph, me, round_.number, min(shares))
 
 
 async def _seal(follower: Follower, round_: Round, run: Run, state: State, **fields: Any) -> None:
     """`run` is the one for the next round, which begins when this one ends, whatever its timing."""
     node = follower.node
     head = follower.head
-    if consensus.should_seal(node.metagraph, node.wallet.hotkey, round_.number, head.run.spec.scoring.min_stake_share):
+    if is_a_sealer(node, round_, head.run, run):
         start = round_.end - (round_.number + 1) * run.spec.timing.blocks
         lineage = {"parent": head.seal.digest, "state_before": head.state.hash, "round": round_.number}
         replayable = run.charter.digest == head.seal.charter
@@ -84,7 +112,7 @@ def proposing(node: Node) -> Iterator[None]:
 
 
 async def seal_idle_round(follower: Follower, round_: Round, run: Run, state: State) -> None:
-    """A round in which no one trains: between runs, or the one that hands over to a new run."""
+    """A round in which no one trains: between runs, or one that only brings a charter into force."""
     await follower.node.look(round_.commit)
     same_run = run.digest == follower.head.run.digest
     await _seal(follower, round_, run, state, steps=follower.head.seal.steps if same_run else 0)

@@ -1,26 +1,31 @@
-"""A validator's side of the owner's charters: taking the latest, and bringing it into force when it is due."""
+"""Bringing the owner's latest charter into force, when it is due."""
 
 import asyncio
-import logging
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from template import consensus
 from template.averaging.state import State
 from template.consensus import Round
-from template.errors import BadMessage, Setback, WaggleError
-from template.files import write_atomically
-from template.node.charter import TooOld, checked_charter
+from template.errors import Setback, WaggleError
 from template.node.follower import Follower
+from template.node.head import Head
 from template.node.node import Node
-from template.node.run import Run
+from template.node.run import Run, callable_peers, validator_peers
+from template.node.seals import read_charter
 from template.protocol import Charter
-from template.storage.checkpoints import Checkpoints, read_about, read_group
-from template.validator.sealing import seal_genesis
+from template.validator.first_weights import first_weights
+from template.validator.founding import Founding
+from template.validator.offers import Offers
 
-OFFER_FILE = "offered-charter.json"
-log = logging.getLogger(__name__)
+WAIT_BLOCKS = 2  # of a round, for a charter's data and model. If they take longer, the old run goes on meanwhile.
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    run: Run
+    weights: Tensor | None  # that a new run starts from, unless those are the latest
 
 
 class Succession:
@@ -28,92 +33,81 @@ class Succession:
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._path = node.folder / OFFER_FILE
-        self._since = node.metagraph.block
-        self._offered: Charter | None = None
-        self._opened: Run | None = None
-        self._weights = torch.empty(0)  # that an opened run starts from
-        for path in filter(None, [self._path if self._path.exists() else None, node.settings.charter]):
-            try:
-                self._take(path.read_bytes())
-            except (BadMessage, OSError) as error:
-                raise WaggleError(f"{path}: {error}. The subnet's owner makes one with: waggle run start") from error
-        node.server.accept_charters(self._offer)
-
-    def _take(self, data: bytes) -> bool:
-        charter = checked_charter(data, self._node.metagraph.owner, self._node.chain.netuid)
-        if self._offered is None or charter.issued > self._offered.issued:
-            write_atomically(self._path, data)
-            self._offered = charter
-            self._opened = None
-            log.info("The owner offers charter %s, from round %d", charter.digest[:12], charter.from_round)
-        return charter == self._offered
-
-    def _offer(self, data: bytes) -> None:
-        try:
-            if not self._take(data):
-                raise BadMessage("it holds a charter that was signed later")
-        except TooOld as error:
-            log.error("%s", error)
-            raise BadMessage(str(error)) from error
+        self._offers = Offers(node)
+        self._preparing: tuple[tuple[str, str], asyncio.Task[_Prepared]] | None = None  # for a charter and a run
+        self._prepared: _Prepared | None = None
+        self._due_since: int | None = None  # the round
 
     async def found(self) -> None:
-        """Start the offered run, unless another validator has started any."""
-        node = self._node
-        charter = self._offered
-        if charter is None or charter.amends:
-            return
-        share = charter.spec.scoring.min_stake_share
-        ranked = consensus.validators(node.metagraph, share)
-        if node.me not in ranked or any(claim.has_seal for claim in consensus.claims(node.metagraph, share)):
-            return
-        if node.metagraph.block < self._since + ranked.index(node.me) * charter.spec.timing.blocks:
-            return  # each better-ranked validator gets a round's time to go first
-        if charter.data not in node.blobs and charter.data_url is None:
-            raise WaggleError("The validator that starts a run needs the data that it names. Correct --neuron.data.")
-        run = await Run.preview(node, charter)
-        await seal_genesis(node, run, State.at_rest(run.layout, await self._first_weights(run, None)))
+        """Start the offered run, for a validator that can join none. Raises Setback."""
+        if (charter := self._offers.latest) is not None:
+            self._offers.pass_on()
+            await Founding(self._node, charter, self._offers.since).attempt()
 
     async def due(self, follower: Follower, round_: Round) -> Run | None:
         """A preview of the run under the offered charter, if this round's seal should bring it in. Raises Setback."""
-        offered = self._offered
-        current = follower.head.run.charter
-        if offered is None or offered.issued <= current.issued or offered.amends not in (None, current.run):
-            self._opened = None
-            self._weights = torch.empty(0)
-        elif round_.number + 1 >= offered.from_round and self._opened is None:
-            try:
-                run = await Run.preview(self._node, offered)
-            except WaggleError as error:  # which must not stop the run that is going
-                raise Setback(str(error)) from error
-            if offered.amends and run.layout.counts != follower.head.run.layout.counts:
-                raise Setback("the amendment changes the shape of the state")
-            if not offered.amends:  # a state that cannot be had must leave the old run going
-                self._weights = await self._first_weights(run, follower.head.state)
-            self._opened = run if offered is self._offered else None
-        return self._opened
+        head = follower.head
+        self._offers.note(head.run.charter)
+        offered = self._offers.latest
+        if offered is None or offered == head.run.charter:
+            self._forget()
+            return None
+        self._offers.pass_on()
+        if round_.number + 2 < offered.from_round:
+            return None
+        self._prepared = await self._ready(offered, head)
+        if round_.number + 1 < offered.from_round:
+            return None
+        self._check_the_leader(head, round_)
+        return self._prepared.run
+
+    def _forget(self) -> None:
+        if self._preparing is not None:
+            self._preparing[1].cancel()
+        self._preparing = None
+        self._prepared = None
+        self._due_since = None
+
+    async def _ready(self, offered: Charter, head: Head) -> _Prepared:
+        node = self._node
+        key = (offered.digest, head.run.digest)
+        if self._preparing is None or self._preparing[0] != key:
+            self._forget()
+            self._preparing = key, node.in_background(self._prepare(offered, head))
+        task = self._preparing[1]
+        await asyncio.wait([task], timeout=WAIT_BLOCKS * node.chain.block_time)
+        if not task.done():
+            raise Setback("its data and model are still on their way")
+        if task.exception() is not None:
+            self._preparing = None
+        try:
+            return task.result()
+        except WaggleError as error:  # which must not stop the run that is going
+            raise Setback(str(error)) from error
+
+    async def _prepare(self, charter: Charter, head: Head) -> _Prepared:
+        node = self._node
+        sources = [*validator_peers(node), *callable_peers(node)]
+        if charter.amends not in (None, head.run.digest):  # the seal that started that run was rolled back
+            charter = await read_charter(node, charter.run, sources)
+        run = await Run.preview(node, charter)
+        if charter.amends and run.layout.counts != head.run.layout.counts:
+            raise Setback("the amendment changes the shape of the state")
+        # A state that cannot be had must leave the old run going.
+        weights = None if charter.amends else await first_weights(node, run, head.state, sources)
+        return _Prepared(run, None if charter.state == "latest" else weights)
+
+    def _check_the_leader(self, head: Head, round_: Round) -> None:
+        """A validator whose seals lose to one that keeps to the old charter goes on scoring under that."""
+        node = self._node
+        if self._due_since is None:
+            self._due_since = round_.number
+        ranked = [neuron.hotkey for neuron in consensus.validators(node.metagraph)]
+        better = ranked[: ranked.index(node.wallet.hotkey)] if node.wallet.hotkey in ranked else ranked
+        if head.seal.signer in better and head.seal.round == round_.number - 1 >= self._due_since:
+            raise Setback(f"{head.sealer} leads, and has not brought it in. It has been passed on; that log says more")
 
     def first_state(self, run: Run, current: State) -> State:
         """Of the new run that `due` returned."""
-        return State.at_rest(run.layout, current.weights if run.charter.state == "latest" else self._weights)
-
-    async def _first_weights(self, run: Run, current: State | None) -> Tensor:
-        """Raises Setback if the earlier state that the charter names is not to be had here."""
-        if (wanted := run.charter.state) is None:
-            weights = run.learner.weights()
-        elif current is not None and wanted in ("latest", current.hash):
-            weights = current.weights
-        else:
-            weights = await asyncio.to_thread(self._saved_weights, run, wanted)
-        if len(weights) != run.layout.size:
-            raise Setback(f"the earlier state has {len(weights)} weights, and the new model {run.layout.size}")
-        return weights
-
-    def _saved_weights(self, run: Run, state_hash: str) -> Tensor:
-        for path in Checkpoints(self._node.folder).saved():
-            if read_about(path).state_hash == state_hash:
-                try:
-                    return run.learner.flat(read_group(path, "weights"))
-                except WaggleError as error:
-                    raise Setback(f"{path}: {error}") from error
-        raise Setback(f"no checkpoint in {self._node.folder} has the state {state_hash}. Copy one there")
+        weights = self._prepared.weights if self._prepared else None
+        return State.at_rest(run.layout, current.weights if weights is None else weights)

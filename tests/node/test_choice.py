@@ -4,10 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from template.consensus import Claim
+from template.consensus import Calendar, Claim
 from template.metagraph import Neuron
-from template.node.choice import Progress, Rival, Stay, seal_to_follow
+from template.node.choice import Lag, Rival, Stay, Witnesses, seal_to_follow
 from template.protocol import Commitment, Kind
+from template.spec import Timing
 from tests.kit import DIGEST, PEER_ID
 
 HELD = SimpleNamespace(round=5, start_block=100, digest=DIGEST)
@@ -18,28 +19,44 @@ def claim(number, digest="cd" * 32, uid=1):
 
 
 def test_a_node_stays_for_no_seal_an_older_one_or_its_own():
-    assert seal_to_follow(HELD, None, None) is Stay.NO_SEAL
-    assert seal_to_follow(HELD, claim(4), None) is Stay.NO_SEAL
-    assert seal_to_follow(HELD, claim(5, DIGEST), None) is Stay.UP_TO_DATE
+    assert seal_to_follow(HELD, None) is Stay.NO_SEAL
+    assert seal_to_follow(HELD, claim(4)) is Stay.NO_SEAL
+    assert seal_to_follow(HELD, claim(5, DIGEST)) is Stay.UP_TO_DATE
 
 
 @pytest.mark.parametrize("number", [5, 6, 50])
 def test_it_follows_any_other_winner(number):
-    assert seal_to_follow(HELD, claim(number), None) == claim(number)
+    assert seal_to_follow(HELD, claim(number)) == claim(number)
 
 
-@pytest.mark.parametrize(("number", "start_block", "followed"), [(6, 100, 2), (6, 103, 1), (5, 103, 1), (4, 103, 2)])
-def test_a_better_ranked_validator_off_the_calendar_wins_only_with_another_calendar(number, start_block, followed):
-    rival = Rival(claim(number, uid=1), SimpleNamespace(round=number, start_block=start_block))
-    assert seal_to_follow(HELD, claim(6, uid=2), rival).neuron.uid == followed
+@pytest.mark.parametrize(
+    ("start_block", "has_stake", "later_charter", "followed"),
+    [(100, True, False, 2), (103, True, False, 1), (103, False, False, 2), (100, False, True, 1)],
+)
+def test_a_rival_wins_with_another_calendar_or_a_later_charter(start_block, has_stake, later_charter, followed):
+    rival = Rival(claim(4, uid=1), SimpleNamespace(start_block=start_block), has_stake, later_charter)
+    assert seal_to_follow(HELD, claim(6, uid=2), [rival]).neuron.uid == followed
 
 
-def test_a_round_is_followed_again_only_if_it_is_worth_another_try():
-    assert Progress().should_follow(0) and Progress(6).should_follow(7)
-    assert Progress(7, missed=7, try_again=True).should_follow(7)
-    assert not Progress(7).should_follow(7) and not Progress(7, missed=7).should_follow(7)
+CALENDAR = Calendar(Timing(), 0)
 
 
-def test_a_node_that_is_behind_waits_three_rounds_for_the_seal_that_it_missed():
-    assert [Progress(9, missed=9).is_behind(5, playing) for playing in (10, 12, 13)] == [True, True, False]
-    assert not Progress(6, missed=6).is_behind(5, 7) and not Progress(9).is_behind(5, 10)
+def waits_out(lag, witnesses, held=5):
+    return [number for number in range(10, 20) if lag.holds_back(held, CALENDAR.round(number), witnesses)]
+
+
+def test_a_node_that_is_behind_waits_longer_while_it_may_be_the_one_at_fault():
+    lag = Lag.of(claim(9), CALENDAR.round(9).seal, None)
+    assert (
+        waits_out(lag, None) == waits_out(lag, Witnesses(4, 0, 0)) == waits_out(lag, Witnesses(4, 3, 2)) == [10, 11, 12]
+    )
+    assert waits_out(lag, Witnesses(4, 4, 2)) == [10]
+    assert waits_out(lag, Witnesses(0, 0, 0)) == waits_out(lag, None, held=8) == []
+
+
+def test_seals_that_no_one_can_supply_do_not_hold_a_validator_back_for_ever():
+    first = Lag.of(claim(9), CALENDAR.round(9).seal, None)
+    assert Lag.of(claim(9), 10**6, first) is first
+    later = Lag.of(claim(12, digest="ef" * 32), CALENDAR.round(12).seal, first)
+    assert waits_out(later, Witnesses(4, 4, 0)) == [10]
+    assert waits_out(later, Witnesses(4, 4, 4))[-1] == 15

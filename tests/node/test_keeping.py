@@ -22,7 +22,7 @@ async def test_the_best_weights_wait_for_the_next_checkpoint_and_are_not_lost(tm
     checkpoints, written = Checkpoints(tmp_path), []
     for number, loss in enumerate([5.0, 3.0, 4.0, 3.5, 3.2, 2.0, 2.5], 1):
         weights = torch.full((2,), loss)
-        seal = SimpleNamespace(round=number)
+        seal = SimpleNamespace(round=number, run=digest_of(b"run"))
         state = SimpleNamespace(hash=digest_of(bytes(number)), weights=weights, momentum=-weights)
         await retention.finished(Head(run, seal, state, None), loss)
         written.append([read_about(path).round for path in checkpoints.saved()])

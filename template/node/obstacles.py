@@ -1,0 +1,77 @@
+"""What keeps a node from making progress: said once, with its cure, and shown as a metric while it lasts."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+
+from template.errors import BadMessage, Setback
+
+MAY_PASS = (Setback, BadMessage, OSError)
+WORDINGS = 8  # of one obstacle, that are logged while it lasts
+log = logging.getLogger(__name__)
+
+
+class Cause(StrEnum):
+    """Where a node is held up. It is the label of the metric."""
+
+    ADDRESS = "address"
+    CHAIN = "chain"
+    CHARTER = "charter"
+    CHECKPOINT = "checkpoint"
+    DISK = "disk"
+    FOLLOWING = "following"
+    FOUNDING = "founding"
+    JOINING = "joining"
+    NO_SEAL = "no-seal"
+    PLAYING = "playing"
+    STAKE = "stake"
+    WEIGHTS = "weights"
+
+
+def explained(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}. Check the free space and the permissions of the neuron's folder"
+    return str(error)
+
+
+def _gist(message: str) -> str:
+    """Without the numbers and digests, which change from round to round."""
+    return re.sub(r"[0-9a-f]{12,}|\d+", "", message)
+
+
+class Obstacles:
+    """Those that stand in a node's way now. `show` sets the metric of a cause."""
+
+    def __init__(self, show: Callable[[str, bool], None]) -> None:
+        self._show = show
+        self._said: dict[Cause, set[str]] = {}
+        for cause in Cause:
+            show(cause, False)
+
+    def __contains__(self, cause: Cause) -> bool:
+        return cause in self._said
+
+    def note(self, cause: Cause, message: str) -> None:
+        said = self._said.setdefault(cause, set())
+        is_news = _gist(message) not in said and len(said) < WORDINGS
+        if is_news:
+            said.add(_gist(message))
+        log.log(logging.WARNING if is_news else logging.DEBUG, "%s", message)
+        self._show(cause, True)
+
+    def clear(self, cause: Cause) -> None:
+        if self._said.pop(cause, None) is not None:
+            log.info("No longer held up: %s", cause)
+            self._show(cause, False)
+
+    @contextmanager
+    def meeting(self, cause: Cause, what: str) -> Iterator[None]:
+        """Try `what`, and go on whether it works or not. A failure that may pass is an obstacle until it works."""
+        try:
+            yield
+        except MAY_PASS as error:
+            self.note(cause, f"Could not {what}: {explained(error)}")
+        else:
+            self.clear(cause)
