@@ -15,6 +15,7 @@ module.exports = {
     args: flags,
     cwd: process.cwd(),
     kill_timeout: 120000, // to write a large checkpoint
+    exp_backoff_restart_delay: 5000, // in ms, and growing: each start asks the chain, which may be limiting requests
     stop_exit_codes: [0, 78], // the last round, and bad settings
   })),
 };

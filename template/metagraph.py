@@ -16,6 +16,9 @@ class Neuron:
     weights_set_at: int = 0
     commitment: bytes | None = None  # whatever its hotkey last committed; anyone's bytes, so not yet parsed
     committed_at: int = 0
+    served_at: int = 0  # the block in which its address was last published, if ever
+    incentive: float = 0.0  # its share of what miners got in the last epoch
+    emission: float = 0.0  # what it got in the last epoch, in the subnet's token
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,28 @@
 """One subnet, through the SDK. A live network and the local chain differ only in the endpoint."""
 
 import asyncio
-import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
 import bittensor as bt
 
 from template import __version__
-from template.chain.connection import Connection, Refused
+from template.chain.connection import Connection, substrate_of
+from template.chain.heads import Heads
 from template.chain.keys import Wallet
+from template.chain.limits import WeightRules
+from template.chain.local.lines import Dial
 from template.chain.local.substrate import SCHEME
+from template.chain.refusals import NONCE_TAKEN
+from template.chain.refusals import Refused as Refused
 from template.errors import Setback, WaggleError
 from template.metagraph import Metagraph, Neuron
 
 FINALITY_BLOCKS = 15  # of patience, for a write that waits until it is final
+NONCE_TRIES = 4
+CACHED_BLOCKS = 16  # for which a metagraph is kept
+IN_A_BLOCK = {"wait_for_finalization": False}  # finality is seen on the shared subscription, which outlives a reset
 VERSION_KEY = sum(int(number) * 1000**place for place, number in enumerate(reversed(__version__.split("."))))
 
 
@@ -26,49 +33,63 @@ def _raw_bytes(record: Mapping[str, Any]) -> bytes:
     return b"".join(bytes.fromhex(value.removeprefix("0x")) for value in values if isinstance(value, str))
 
 
+def _neuron(row: Any, axon: Mapping[str, Any] | None, record: Mapping[str, Any] | None) -> Neuron:
+    return Neuron(
+        uid=row.uid,
+        hotkey=row.hotkey,
+        registered_at=row.block_at_registration,
+        stake=row.total_stake.rao / 1e9,
+        permit=row.validator_permit,
+        address=row.axon,
+        weights_set_at=row.last_update,
+        commitment=_raw_bytes(record) if record else None,
+        committed_at=record["block"] if record else 0,
+        served_at=axon["block"] if axon else 0,
+        incentive=row.incentive,
+        emission=row.emission.rao / 1e9,
+    )
+
+
 class Chain:
     """Reads and writes raise Setback. Block numbers are those of finalized blocks."""
 
     def __init__(self, connection: Connection, netuid: int) -> None:
         self._ask = connection.ask
         self._patience = connection.patience
+        self._heads = Heads(connection)
         self._writing = asyncio.Lock()  # one nonce at a time
+        self._metagraphs: dict[int, Metagraph] = {}
+        self._reading = asyncio.Lock()  # so that two who want the same metagraph share it
+        self._subnet_seen = False
         self.netuid = netuid
         self.block_time = connection.block_time
         self.is_local = connection.endpoint.startswith(SCHEME)
 
     @classmethod
     @asynccontextmanager
-    async def connect(cls, endpoint: str, netuid: int) -> AsyncIterator[Self]:
-        async with Connection.open(endpoint) as connection:
+    async def connect(
+        cls, endpoint: str, netuid: int, caller: str = "", dial: Dial | None = None
+    ) -> AsyncIterator[Self]:
+        """A devnet counts requests under `caller`. `dial` reaches a local chain in this process, with no socket."""
+        async with Connection.open(endpoint, caller, dial) as connection:
             yield cls(connection, netuid)
 
     async def block(self) -> int:
-        return int(await self._ask(lambda client: client.finalized_block()))
+        return await self._heads.now()
 
     async def wait_for(self, block: int) -> None:
         """Idle until `block` is final. The local chain hurries on while every neuron idles."""
-
-        async def follow(client: bt.Client) -> None:
-            async with aclosing(client.blocks(finalized=True)) as headers:
-                while True:
-                    async with asyncio.timeout(self._patience):
-                        if (await anext(headers)).number >= block:
-                            return
-
-        await self._ask(follow, seconds=math.inf)
+        await self._heads.reach(block, idle=True)
 
     @asynccontextmanager
     async def deadline(self, block: int) -> AsyncIterator[asyncio.Event]:
-        """An event that is set once `block` is final. It polls, as a subscription would count as idling."""
+        """An event that is set once `block` is final. Until then the neuron does not count as idle."""
         passed = asyncio.Event()
 
         async def watch() -> None:
             while True:
                 with suppress(Setback):  # the work under the deadline may not need the chain at all
-                    if await self.block() >= block:
-                        return passed.set()
-                await asyncio.sleep(min(1.0, self.block_time / 4))
+                    return await self._heads.reach(block, idle=False)
 
         watcher = asyncio.create_task(watch())
         watcher.add_done_callback(lambda _: passed.set())
@@ -78,66 +99,117 @@ class Chain:
             watcher.cancel()
 
     async def block_hash(self, block: int) -> str:
-        info = await self._ask(lambda client: client.block_info(block))
-        if info is None:
-            raise Setback(f"the chain does not know block {block}")
-        return str(info.hash).removeprefix("0x")
+        return str(await self._ask(lambda client: substrate_of(client).block_hash(block))).removeprefix("0x")
 
     async def metagraph(self, block: int | None = None) -> Metagraph:
+        """Raises a WaggleError that is no Setback only if the chain has never shown this subnet."""
         block = await self.block() if block is None else block
+        async with self._reading:
+            final = self._heads.latest
+            self._metagraphs = {at: graph for at, graph in self._metagraphs.items() if at > final - CACHED_BLOCKS}
+            graph = self._metagraphs.get(block) or await self._read_metagraph(block)
+            if block <= final:
+                self._metagraphs[block] = graph
+        return graph
+
+    async def _read_metagraph(self, block: int) -> Metagraph:
         # The SDK's own commitment reader raises on one malformed entry, which any stranger can write.
         graph = await self._ask(lambda client: client.subnets.metagraph(self.netuid, block=block, commitments=False))
+        if graph is None and self._subnet_seen:
+            raise Setback(f"the chain shows no subnet {self.netuid} at block {block}")
         if graph is None:
             raise WaggleError(f"This chain has no subnet {self.netuid}. Check --netuid and --subtensor.network.")
-        stored = await self._ask(
-            lambda client: client.query_map(bt.storage.Commitments.CommitmentOf, [self.netuid], block=block)
-        )
-        records = dict(stored)
-        neurons = tuple(
-            Neuron(
-                uid=n.uid,
-                hotkey=n.hotkey,
-                registered_at=n.block_at_registration,
-                stake=n.total_stake.rao / 1e9,
-                permit=n.validator_permit,
-                address=n.axon,
-                weights_set_at=n.last_update,
-                commitment=_raw_bytes(records[n.hotkey]) if n.hotkey in records else None,
-                committed_at=records[n.hotkey]["block"] if n.hotkey in records else 0,
-            )
-            for n in graph.neurons
-        )
+        self._subnet_seen = True
+        # By key it is one request. The whole map is two for each hundred hotkeys that have ever committed.
+        keys = [[self.netuid, row.hotkey] for row in graph.neurons]
+        stored = bt.storage.Commitments.CommitmentOf
+        records = await self._ask(lambda client: client.query_batch(stored, keys, block=block))
+        neurons = tuple(map(_neuron, graph.neurons, graph.raw["axons"], records))
         return Metagraph(block, graph.owner_hotkey, neurons)
 
-    async def _write(self, submit: Callable[[bt.Client], Awaitable[Any]], *, repeatable: bool = False) -> None:
-        """A write whose answer was lost may have landed, so only a `repeatable` one is sent again."""
+    async def _write(
+        self, signer: str, submit: Callable[[bt.Client], Awaitable[Any]], *, repeatable: bool = False
+    ) -> None:
+        """A write whose answer was lost may have landed, so only a `repeatable` one is sent again.
+
+        Any other returns once it is final.
+        """
+
+        async def send(client: bt.Client) -> Any:
+            # The SDK would count on from its last nonce, though other programs may sign with the same key.
+            substrate_of(client).raw.clear_nonce_cache_for_account(signer)
+            return (await submit(client)).raise_for_failure()
+
         seconds = None if repeatable else max(self._patience, FINALITY_BLOCKS * self.block_time)
         async with self._writing:
-            result = await self._ask(submit, seconds=seconds, again=repeatable)
-        if not result:
-            raise Refused(result.message)
+            for tries_left in reversed(range(NONCE_TRIES)):
+                try:
+                    result = await self._ask(send, seconds=seconds, again=repeatable)
+                    break
+                except Refused as refusal:
+                    if refusal.name not in NONCE_TAKEN or not tries_left:
+                        raise
+        if not repeatable:
+            await self.wait_for(int(result.extrinsic_id.partition("-")[0]))
 
     async def register(self, wallet: Wallet) -> None:
-        call = bt.calls.SubtensorModule.burned_register(netuid=self.netuid, hotkey=wallet.hotkey)
-        await self._write(lambda client: client.submit_call(call, wallet.sdk))
+        """The call is encrypted until it is in a block, so that no one can trade against it."""
+        intent = bt.BurnedRegister(netuid=self.netuid, hotkey_ss58=wallet.hotkey)
+        await self._write(wallet.coldkey, lambda client: client.execute(intent, wallet.sdk, **IN_A_BLOCK))
 
     async def commit(self, wallet: Wallet, data: bytes) -> None:
         """Returns once the commitment is in a block, which is not yet final."""
         call = bt.calls.Commitments.set_commitment(netuid=self.netuid, info={"fields": [{f"Raw{len(data)}": data}]})
-        how = {"signer": "hotkey", "wait_for_finalization": False}
-        await self._write(lambda client: client.submit_call(call, wallet.sdk, **how), repeatable=True)
+        how = {"signer": "hotkey", **IN_A_BLOCK}
+        await self._write(wallet.hotkey, lambda client: client.submit_call(call, wallet.sdk, **how), repeatable=True)
 
     async def publish_address(self, wallet: Wallet, ip: str, port: int) -> None:
-        await self._write(lambda client: client.execute(bt.ServeAxon(netuid=self.netuid, ip=ip, port=port), wallet.sdk))
+        intent = bt.ServeAxon(netuid=self.netuid, ip=ip, port=port)
+        await self._write(wallet.hotkey, lambda client: client.execute(intent, wallet.sdk, **IN_A_BLOCK))
 
     async def set_weights(self, wallet: Wallet, weights: Mapping[int, float]) -> None:
         """Success proves little under commit-reveal: read the weights back."""
+        await self._check_before_weights(wallet.hotkey)
         intent = bt.SetWeights(netuid=self.netuid, weights=dict(weights), version_key=VERSION_KEY)
-        await self._write(lambda client: client.execute(intent, wallet.sdk))
+
+        async def submit(client: bt.Client) -> Any:
+            if self.is_local:
+                substrate_of(client).confide(wallet.hotkey, weights, VERSION_KEY)
+            return await client.execute(intent, wallet.sdk, **IN_A_BLOCK)
+
+        await self._write(wallet.hotkey, submit)
+
+    async def _check_before_weights(self, hotkey: str) -> None:
+        """Under commit-reveal the chain checks these only at the reveal, and then tells no one."""
+        graph = await self.metagraph()
+        me = graph.find(hotkey)
+        if me is not None and not me.permit and hotkey != graph.owner:
+            raise Refused(f"it would drop the weights of UID {me.uid}", "NeuronNoValidatorPermit")
+        if not await self.takes_this_version():
+            raise Refused(f"it would drop weights from Waggle {__version__}", "IncorrectWeightVersionKey")
 
     async def weights(self) -> dict[int, dict[int, float]]:
         """Each validator's UID to the shares that it has on chain."""
         return dict(await self._ask(lambda client: client.weights.weights(netuid=self.netuid)))
+
+    async def weights_of(self, uid: int) -> dict[int, float]:
+        """The shares that one validator has on chain."""
+        row = await self._ask(lambda client: client.query(bt.storage.SubtensorModule.Weights, [self.netuid, uid]))
+        total = sum(weight for _, weight in row or ())
+        return {int(dest): weight / total for dest, weight in row} if total else {}
+
+    async def weight_rules(self) -> WeightRules:
+        hidden = await self._number(bt.storage.SubtensorModule.CommitRevealWeightsEnabled)
+        epochs = await self._number(bt.storage.SubtensorModule.RevealPeriodEpochs) if hidden else 0
+        return WeightRules(await self.weights_interval(), await self.tempo(), epochs)
+
+    async def tempo(self) -> int:
+        """The blocks in an epoch."""
+        return await self._number(bt.storage.SubtensorModule.Tempo)
+
+    async def serving_interval(self) -> int:
+        """The blocks after a neuron's `served_at` from which it may publish an address again."""
+        return await self._number(bt.storage.SubtensorModule.ServingRateLimit)
 
     async def _number(self, item: Any) -> int:
         return int(await self._ask(lambda client: client.query(item, [self.netuid])))

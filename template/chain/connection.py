@@ -1,73 +1,76 @@
-"""A connection to the chain that comes back by itself, and the chain's refusals in plain words."""
+"""A connection to the chain that comes back by itself."""
 
 import asyncio
 import logging
 import math
 import random
-import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import bittensor as bt
+from bittensor.settings import resolve_endpoint
 
+from template.chain.live import LiveSubstrate
+from template.chain.local.lines import Dial
 from template.chain.local.substrate import SCHEME, LocalSubstrate
-from template.errors import Setback, WaggleError
+from template.chain.refusals import CURES as CURES
+from template.chain.refusals import Refused as Refused
+from template.chain.refusals import is_cut_off
+from template.chain.throttle import Throttle
+from template.errors import Setback, WaggleError, first_line
 from template.settings import host_of
 
 PATIENCE_BLOCKS = 5  # for an answer, and also the longest pause between two tries to connect
 LEAST_PATIENCE = 5.0  # seconds
 TRIES = 3
-CURES = {
-    "SpaceLimitExceeded": "This hotkey has used up its commitments until the next epoch",
-    "AccountNotAllowedCommit": "The hotkey is not registered. Register it again",
-    "NoValidatorPermit": "The hotkey has no validator permit. Add stake, and wait for the next epoch",
-    "WeightsTooFast": "Weights were set too recently. They are sent again once that is allowed",
-    "IncorrectWeightVersionKey": "The subnet's owner asks for a later release. Upgrade Waggle",
-    "WeightVecLengthIsLow|requires at least": "Too few miners are paid. The owner can lower min_allowed_weights",
-    "ServingRateLimitExceeded": "The address was changed too recently. It is sent again in a later round",
-}
 _LOST = (TimeoutError, OSError, bt.RpcConnectionError, bt.ConnectionNotReady)
+_GARBLED = (ValueError, LookupError, TypeError)  # how the SDK fails on an answer that it did not expect
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Refused(Setback):
-    """The chain, or the SDK on its behalf, said no."""
-
-    def __init__(self, message: object) -> None:
-        cures = "".join(f". {cure}" for name, cure in CURES.items() if re.search(name, str(message)))
-        super().__init__(f"the chain refused: {message}{cures}")
+def substrate_of(client: bt.Client) -> Any:
+    """A client has no public way to its nonces, or to a block's hash without the block."""
+    return client._substrate
 
 
-def _new_client(endpoint: str) -> bt.Client:
-    if endpoint.startswith(SCHEME):
-        return bt.Client("local", substrate=LocalSubstrate(endpoint))
-    try:  # with no fallbacks: the operator chose whom to trust
-        return bt.Client(endpoint, fallback_endpoints=[], archive_endpoints=[])
-    except ValueError as error:
-        raise WaggleError(f"--subtensor.network: {error}") from error
+@asynccontextmanager
+async def within(seconds: float) -> AsyncIterator[None]:
+    """A timeout that strikes twice: when stopped, the SDK unsubscribes, and waits for an answer to that."""
+    if seconds == math.inf:
+        yield
+    else:
+        async with asyncio.timeout(seconds + 1), asyncio.timeout(seconds):
+            yield
 
 
 class Connection:
-    """The SDK gives up on a session for good after a few failures, so each failure here ends in a new client."""
+    """The SDK gives up on a session for good after a few failures, so each failure here ends in a new client.
 
-    def __init__(self, endpoint: str) -> None:
+    A devnet counts requests under `caller`. `dial` reaches a local chain in this process.
+    """
+
+    def __init__(self, endpoint: str, caller: str = "", dial: Dial | None = None) -> None:
         self.endpoint = endpoint
         self.block_time = 12.0
+        self._caller = caller
+        self._dial = dial
+        self._throttle = Throttle()
         self._client: bt.Client | None = None
         self._connecting = asyncio.Lock()
         self._failures = 0  # in a row
+        self._background: list[asyncio.Task[None]] = []
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, endpoint: str) -> AsyncIterator[Self]:
-        connection = cls(endpoint)
+    async def open(cls, endpoint: str, caller: str = "", dial: Dial | None = None) -> AsyncIterator[Self]:
+        connection = cls(endpoint, caller, dial)
         try:
             await connection._read_block_time()
             yield connection
         finally:
-            await connection._drop()
+            await connection._close()
 
     async def _read_block_time(self) -> None:
         try:
@@ -79,6 +82,33 @@ class Connection:
     def patience(self) -> float:
         return max(LEAST_PATIENCE, PATIENCE_BLOCKS * self.block_time)
 
+    def keep_running(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Until this is closed."""
+        self._background.append(task := asyncio.create_task(work))
+        return task
+
+    def idle(self, finalized: int) -> None:
+        """Tell a local chain that this node has seen that block, and waits for the next."""
+        if self._client is not None and isinstance(substrate := substrate_of(self._client), LocalSubstrate):
+            substrate.idle(finalized)
+
+    def note_success(self) -> None:
+        self._failures = 0
+
+    async def pause(self, failures: int) -> None:
+        """Longer with each failure in a row, after the first."""
+        if failures > 1:
+            blocks = min(PATIENCE_BLOCKS, 2 ** min(failures, 10) / 32)
+            await asyncio.sleep(blocks * self.block_time * random.uniform(0.5, 1))
+
+    async def _close(self) -> None:
+        for task in self._background:
+            task.cancel()
+        await self._drop()
+        for task in self._background:
+            task.cancel()  # it may be waiting to unsubscribe
+        await asyncio.gather(*self._background, return_exceptions=True)
+
     async def _drop(self) -> None:
         client = self._client
         self._client = None
@@ -87,21 +117,39 @@ class Connection:
                 async with asyncio.timeout(LEAST_PATIENCE):
                     await client.close()
 
+    def _new_client(self) -> bt.Client:
+        if self.endpoint.startswith(SCHEME):
+            return bt.Client("local", substrate=LocalSubstrate(self.endpoint, self._caller, self._dial, self._throttle))
+        try:
+            _, url = resolve_endpoint(self.endpoint)
+        except ValueError as error:
+            raise WaggleError(f"--subtensor.network: {error}") from error
+        return bt.Client(self.endpoint, substrate=LiveSubstrate(url, self._throttle))
+
     async def _connected(self) -> bt.Client:
         async with self._connecting:
             if self._client is None:
-                if self._failures > 1:
-                    blocks = min(PATIENCE_BLOCKS, 2 ** min(self._failures, 10) / 32)
-                    await asyncio.sleep(blocks * self.block_time * random.uniform(0.5, 1))
-                self._client = _new_client(self.endpoint)
+                await self.pause(self._failures)
+                self._client = self._new_client()
                 try:
                     async with asyncio.timeout(self.patience):
-                        await self._client.connect()
+                        await self._throttle.send(self._client.connect)
                 except BaseException:
                     self._failures += 1
                     await self._drop()
                     raise
             return self._client
+
+    async def _recover(self, client: bt.Client | None, error: Exception, asked_at: float) -> str:
+        """Give the client up if it is at fault. Returns the cause, in words."""
+        if isinstance(error, TimeoutError) and self._throttle.held_since(asked_at):
+            return "the endpoint limits requests"
+        cause = str(error).replace(self.endpoint, host_of(self.endpoint)) or "it gave no answer in time"
+        if client is not None and client is self._client:
+            log.log(logging.DEBUG if self._failures else logging.WARNING, "Connecting to the chain again: %s", cause)
+            self._failures += 1
+            await self._drop()
+        return cause
 
     async def ask(
         self, call: Callable[[bt.Client], Awaitable[T]], *, seconds: float | None = None, again: bool = True
@@ -109,19 +157,20 @@ class Connection:
         """Raises Refused, or Setback once the connection has failed on every try."""
         for _ in range(TRIES if again else 1):
             client = None
+            asked_at = asyncio.get_running_loop().time()
             try:
                 client = await self._connected()
-                async with asyncio.timeout(None if seconds == math.inf else seconds or self.patience):
+                async with within(seconds or self.patience):
                     result = await call(client)
             except _LOST as error:
-                cause = str(error).replace(self.endpoint, host_of(self.endpoint)) or "it gave no answer in time"
-                if client is not None and client is self._client:
-                    log.warning("Connecting to the chain again: %s", cause)
-                    self._failures += 1
-                    await self._drop()
+                cause = await self._recover(client, error, asked_at)
             except bt.BittensorError as error:
-                raise Refused(error) from error
+                if not is_cut_off(error):
+                    raise Refused(error) from error
+                cause = "it was cut off"  # and the SDK dials again by itself
+            except _GARBLED as error:
+                raise Setback(f"the chain's answer could not be read: {first_line(error)}") from error
             else:
-                self._failures = 0
+                self.note_success()
                 return result
         raise Setback(f"the connection to the chain failed: {cause}")

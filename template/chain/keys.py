@@ -32,6 +32,11 @@ class Wallet:
                 f"{folder / hotkey} cannot be read as a hotkey. Restore it with: btcli wallet regen-hotkey"
             ) from error
 
+    @property
+    def coldkey(self) -> str:
+        """Its address. The key must have been unlocked."""
+        return str(self.sdk.coldkey.ss58_address)
+
     def unlock_coldkey(self) -> None:
         """Asks for its password, if it has one."""
         try:

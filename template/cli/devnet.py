@@ -26,6 +26,9 @@ def devnet(
         float | None, typer.Option(min=0.1, help="The most seconds for a block; 12 if unset.")
     ] = None,
     steady: Annotated[bool, typer.Option("--steady", help="Make blocks at --block-time, and never sooner.")] = False,
+    commit_reveal: Annotated[
+        bool | None, typer.Option(help="Hide weights until the next epoch, as a live chain does; on for a new devnet.")
+    ] = None,
 ) -> None:
     """Run a whole subnet on this machine, one process for each neuron."""
     spec = load_spec(run) if run else None
@@ -36,7 +39,8 @@ def devnet(
 
     folder = (dir or Path(time.strftime("devnet-%Y%m%d-%H%M%S"))).resolve()
     cast = {"miners": miners, "validators": validators, "cheats": tuple(map(str.lower, cheat)) if cheat else None}
-    plan = Plan.settle(folder, spec=spec, data=data and data.resolve(), ranks=ranks, block_time=block_time, **cast)
+    chain = {"block_time": block_time, "commit_reveal": commit_reveal}
+    plan = Plan.settle(folder, spec=spec, data=data and data.resolve(), ranks=ranks, **chain, **cast)
     summary = run_until_stopped(run_devnet(folder, plan, rounds or plan.spec.rounds, out := console(), steady))
     if summary is None:
         out.print("Stopped, with every neuron.")

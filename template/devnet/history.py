@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
 
 from template.chain.keys import Wallet
-from template.chain.local.ledger import Ledger, Rules, Slot
+from template.chain.local.epoch import Pay
+from template.chain.local.ledger import Ledger, Rules, Slot, Timelocked
 from template.consensus import Calendar
 from template.devnet.processes import Member
 from template.errors import BadMessage, WaggleError
@@ -22,14 +26,27 @@ class SavedChain(Message):
     """The local chain as chain.json keeps it."""
 
     MAX_BYTES = 1 << 24
+    version: Literal[1, 2] = 2  # type: ignore[assignment]
     head: int
     salt: str
     slots: list[Slot]
     nonces: dict[str, int]
+    # Since version 2.
+    owner: str | None = None
+    timelocked: list[Timelocked] = Field(default_factory=list)
+    pay: dict[str, Pay] = Field(default_factory=dict)
 
 
 def save_ledger(folder: Path, ledger: Ledger) -> None:
-    saved = SavedChain(head=ledger.head, salt=ledger.salt, slots=ledger.slots, nonces=ledger.nonces)
+    saved = SavedChain(
+        head=ledger.head,
+        salt=ledger.salt,
+        slots=ledger.slots,
+        nonces=ledger.nonces,
+        owner=ledger.owner,
+        timelocked=ledger.timelocked,
+        pay=dict(ledger.pay),
+    )
     write_atomically(folder / CHAIN_FILE, saved.encode())
 
 
@@ -65,4 +82,7 @@ def open_ledger(folder: Path, rules: Rules, owner: Wallet, members: Sequence[Mem
         played = _commitments(saved.slots)[0].round
         head = calendar.round(played + 1).start - rules.finality_lag  # which leaves time to publish new ports
     slots = [replace(slot, axon=None, last_update=min(slot.last_update, head)) for slot in saved.slots]
-    return Ledger(rules, slots, head, saved.salt, saved.nonces), played
+    ledger = Ledger(
+        rules, slots, head, saved.salt, saved.nonces, owner=saved.owner, timelocked=saved.timelocked, pay=saved.pay
+    )
+    return ledger, played

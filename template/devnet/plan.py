@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from template.chain.keys import throwaway_wallet
 from template.data.dataset import Dataset
@@ -28,6 +28,7 @@ class Plan(Message):
     """A devnet's run and cast, as devnet.json keeps them."""
 
     MAX_BYTES = 2 * MAX_SPEC_BYTES
+    version: Literal[1, 2] = 2  # type: ignore[assignment]
     spec: Spec
     data: Path | None = None  # absolute
     miners: int = 3
@@ -35,19 +36,20 @@ class Plan(Message):
     cheats: tuple[str, ...] = ()
     block_time: float = 12.0
     ranks: int = 1  # of the first honest miner
+    commit_reveal: bool = False  # since version 2; `settle` turns it on for a new devnet
 
     @classmethod
     def settle(cls, folder: Path, **asked: Any) -> Self:
         """Lay out a new devnet, or take up the one in `folder`. What is None was not asked for."""
         asked = {name: value for name, value in asked.items() if value is not None}
         if not (folder / PLAN_FILE).exists():
-            (plan := cls(**{"spec": load_spec("demo")} | asked))._lay_out(folder)
+            (plan := cls(**{"spec": load_spec("demo"), "commit_reveal": True} | asked))._lay_out(folder)
             return plan
         try:
             plan = cls.decode((folder / PLAN_FILE).read_bytes())
         except BadMessage as error:
             raise WaggleError(f"{folder / PLAN_FILE}: {error}. Restore it, or name a new --dir.") from error
-        for name in asked.keys() - {"block_time"}:
+        for name in asked.keys() - {"block_time", "commit_reveal"}:
             if asked[name] != getattr(plan, name):
                 raise WaggleError(f"The devnet in {folder} differs in its {name}. Leave that out, or name a new --dir.")
         return plan.model_copy(update=asked)

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from neurons import miner
+from template.chain.local.ledger import RAO, Ledger
 from template.chain.local.server import LocalChain
 from template.devnet.plan import NETUID
 from template.devnet.processes import OUTPUT_FILE, Crew, Member, is_up
@@ -43,13 +44,21 @@ def _round_lines(validators: Sequence[Member], after: int) -> Iterator[tuple[int
         yield number, f"Round {number}: loss {loss}, state {event['state_hash'][:12]}, roster {event['roster']}"
 
 
+def _epoch_line(ledger: Ledger) -> str:
+    pays = ((uid, ledger.pay.get(slot.hotkey)) for uid, slot in enumerate(ledger.slots))
+    paid = [f"UID {uid} {pay.incentive:.3f} ({pay.emission / RAO:.1f})" for uid, pay in pays if pay and pay.incentive]
+    said = f"incentive (and emission) {', '.join(paid)}" if paid else "no weights count yet, so no miner is paid"
+    return f"Epoch {ledger.epoch}: {said}"
+
+
 async def watch(members: Sequence[Member], crew: Crew, local: LocalChain, rounds: range, console: Console) -> None:
-    """Print a line for each round until every neuron has ended, those that were started again by hand too.
+    """Print a line for each round and epoch until every neuron has ended, those started again by hand too.
 
     Raises Setback if every validator has failed, or was stopped and has not come back.
     """
     validators = [m for m in members if m.role == "validator"]
     shown = rounds[0] - 1
+    epoch = local.ledger.epoch
     validated_at = time.monotonic()
     dead: list[Member] = []
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -60,6 +69,9 @@ async def watch(members: Sequence[Member], crew: Crew, local: LocalChain, rounds
             for shown, line in _round_lines(validators, shown):  # noqa: B020
                 console.print(line)
                 bar.update(task, completed=shown + 1 - rounds[0])
+            if epoch < local.ledger.epoch:
+                epoch = local.ledger.epoch
+                console.print(_epoch_line(local.ledger))
             for member in members:
                 if (code := codes[member.name]) and member not in dead:
                     dead.append(member)

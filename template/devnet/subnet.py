@@ -34,6 +34,11 @@ class Devnet:
     rounds: range
 
     async def summary(self) -> Summary:
+        """For when the neurons have ended: the chain first runs on, until it has paid by their last weights."""
+        ledger = self.local.ledger
+        paid_out_at = ledger.paid_out_at
+        while ledger.finalized < paid_out_at:
+            self.local.make_block()
         async with Chain.connect(self.local.endpoint, NETUID) as chain:
             return summarize(self.members, await chain.metagraph(), await chain.weights())
 
@@ -49,7 +54,7 @@ async def _register(local: LocalChain, members: Sequence[Member]) -> None:
                 await chain.register(wallet)
             peer_id = Identity(member.dir / "peer.key").peer_id
             member.note_registration(ledger.uid_of(wallet.hotkey), wallet.hotkey, peer_id)
-            ledger.change(member.uid, stake=(2 * validators - rank) * 5000 * RAO * (rank < validators))
+            ledger.set_stake(member.hotkey, (2 * validators - rank) * 5000 * RAO * (rank < validators))
         ledger.grant_permits()
         await chain.wait_for(ledger.head + 1)
 
@@ -77,7 +82,8 @@ async def open_devnet(
         stack.enter_context(sole_use(folder))
         for stale in (NODES_FILE, SUMMARY_FILE):  # scripts wait for these to appear
             (folder / stale).unlink(missing_ok=True)
-        ledger, played = open_ledger(folder, Rules(netuid=NETUID, block_time=plan.block_time), owner, members)
+        rules = Rules(netuid=NETUID, block_time=plan.block_time, commit_reveal=plan.commit_reveal)
+        ledger, played = open_ledger(folder, rules, owner, members)
         local = await stack.enter_async_context(LocalChain(ledger).serving())
         await _register(local, members)
 
@@ -110,5 +116,6 @@ async def run_devnet(folder: Path, plan: Plan, rounds: int, console: Console, st
         console.print(invitation(net.local.endpoint), soft_wrap=True)
         await watch(net.members, net.crew, net.local, net.rounds, console)
         summary = await net.summary()
+        save_ledger(folder, net.local.ledger)
     write_atomically(folder / SUMMARY_FILE, summary.model_dump_json(indent=2).encode())
     return summary

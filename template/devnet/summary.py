@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
@@ -20,7 +20,7 @@ from template.report.logs import as_text
 class Summary(BaseModel):
     """How a devnet ended, as summary.json keeps it."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     rounds: int
     loss_start: float | None
     loss_end: float | None
@@ -32,6 +32,9 @@ class Summary(BaseModel):
     weights: dict[int, float]
     names: dict[int, str]
     reasons: dict[int, str]
+    # Since version 2: what the chain's consensus made of all validators' weights, in one epoch.
+    incentive: dict[int, float] = Field(default_factory=dict)
+    emission: dict[int, float] = Field(default_factory=dict)  # in the subnet's token
 
 
 def summarize(members: Sequence[Member], metagraph: Metagraph, weights: Mapping[int, Mapping[int, float]]) -> Summary:
@@ -47,6 +50,8 @@ def summarize(members: Sequence[Member], metagraph: Metagraph, weights: Mapping[
     losses = [event["loss"] for event in read_events(scorer.dir, "join")[:1] + events[uid]] or [None]
     miners = {member.uid: member.name for member in members if member.role == "miner"}
     receipts = read_receipts(scorer.dir) if (scorer.dir / SCORES_FILE).exists() else ()
+    given = dict.fromkeys(miners, 0.0) | dict(weights.get(uid, {}))
+    paid = [neuron for neuron in metagraph.neurons if neuron.uid in given or neuron.incentive]
     return Summary(
         rounds=last,
         loss_start=losses[0],
@@ -56,9 +61,11 @@ def summarize(members: Sequence[Member], metagraph: Metagraph, weights: Mapping[
         split_rounds=sorted(number for number, held in hashes.items() if len(set(held)) > 1),
         repairs=sum(event["repairs"] for own in events.values() for event in own),
         reduced={uid: parts for uid, own in events.items() if (parts := sum(len(event["reduced"]) for event in own))},
-        weights=dict.fromkeys(miners, 0.0) | dict(weights.get(uid, {})),
+        weights=given,
         names={0: "owner"} | miners,
         reasons={0: "no miner has earned it, so it is burned"} | {r.uid: f"{r.verdict}: {r.reason}" for r in receipts},
+        incentive={neuron.uid: neuron.incentive for neuron in paid},
+        emission={neuron.uid: neuron.emission for neuron in paid},
     )
 
 
@@ -72,10 +79,31 @@ def show(summary: Summary, console: Console) -> None:
     if summary.state_hash:
         every = "" if summary.split_rounds else ", and held one hash in every round"
         console.print(f"All {summary.holders} nodes end on this state{every}:\n  {summary.state_hash}")
-    columns = Column("UID", justify="right"), Column("name", no_wrap=True), "weight", Column("reason", overflow="fold")
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    console.print()
+    console.print(_pay_table(summary))
+    console.print()
+    console.print(_reason_table(summary))
+
+
+def _table(*columns: Column | str) -> Table:
+    who = Column("UID", justify="right"), Column("name", no_wrap=True)
+    return Table(*who, *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+
+
+def _figure(value: float) -> str:
+    return f"{value:.3f}" if value else "0"
+
+
+def _pay_table(summary: Summary) -> Table:
+    table = _table("incentive", "emission in an epoch")
+    for uid, incentive in sorted(summary.incentive.items()):
+        table.add_row(str(uid), summary.names.get(uid, "guest"), _figure(incentive), _figure(summary.emission[uid]))
+    return table
+
+
+def _reason_table(summary: Summary) -> Table:
+    table = _table("weight", Column("reason", overflow="fold"))
     for uid, weight in sorted(summary.weights.items()):
         reason = Text(as_text(summary.reasons.get(uid, "it has no receipt")))
-        table.add_row(str(uid), summary.names.get(uid, "guest"), f"{weight:.3f}" if weight else "0", reason)
-    console.print()
-    console.print(table)
+        table.add_row(str(uid), summary.names.get(uid, "guest"), _figure(weight), reason)
+    return table

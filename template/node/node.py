@@ -124,7 +124,7 @@ async def start_node(settings: Settings) -> AsyncIterator[Node]:
         start_logging(folder, debug=settings.debug, trace=settings.trace)
         identity = Identity(folder / "peer.key")
         blobs = _open_blobs(folder, settings)
-        chain = await stack.enter_async_context(Chain.connect(endpoint, settings.netuid))
+        chain = await stack.enter_async_context(Chain.connect(endpoint, settings.netuid, wallet.hotkey))
         if (me := (metagraph := await chain.metagraph()).find(wallet.hotkey)) is None:
             raise WaggleError(f"The hotkey {wallet.hotkey} has no UID. Run `waggle register` with the same wallet.")
         log.info("%s", describe_machine())

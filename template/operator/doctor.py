@@ -17,6 +17,7 @@ from template import __version__, consensus
 from template.averaging.state import BYTES_PER_VALUE, State
 from template.chain.client import Chain
 from template.chain.keys import open_wallet
+from template.chain.limits import too_short_for_tempo
 from template.errors import BadMessage, Setback, WaggleError
 from template.node.placing import settle_in
 from template.operator.enquiry import Visit
@@ -123,6 +124,8 @@ class Doctor:
                 "warn",
                 f"The run {self._charter.spec.name} has ended. No one is paid until the owner starts another.",
             )
+        if fault := too_short_for_tempo(self._charter.spec.timing, await self._client.tempo()):
+            return "fail", fault
         return "ok", f"The owner has signed the run {self._charter.spec.name}."
 
     async def _model(self) -> Found:

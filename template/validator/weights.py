@@ -1,52 +1,129 @@
 """Setting weights when the chain allows it, and reading them back."""
 
 import logging
+from dataclasses import dataclass
 
 from template import consensus
+from template.chain.limits import WeightRules
+from template.chain.refusals import Refused
+from template.errors import Setback
 from template.incentive.standings import Standings
+from template.metagraph import Metagraph, Neuron
 from template.node.node import Node
 from template.node.run import Run
 from template.report.journal import write_event
 
 ROUNDING = 1e-3  # the chain keeps 16 bits of each weight
+RULES_BLOCKS = 100  # after which the subnet's rules are read again
+LAST_TRIES = 3  # for a run's last weights, which have no next round
 log = logging.getLogger(__name__)
 
 
+def unearned(metagraph: Metagraph, me: Neuron) -> dict[int, float]:
+    """The weights while no miner has earned any. Weight on the owner's UID is burned."""
+    owner = metagraph.find(metagraph.owner)
+    return {(owner or me).uid: 1.0}
+
+
+@dataclass(frozen=True)
+class _Sent:
+    block: int
+    weights: dict[int, float]
+
+    def is_shown_in(self, stored: dict[int, float]) -> bool:
+        uids = stored.keys() | self.weights.keys()
+        return all(abs(stored.get(uid, 0) - self.weights.get(uid, 0)) < ROUNDING for uid in uids)
+
+
 class WeightSetter:
-    """Weights are "committed" once the chain has taken them, and "set" only once they have been read back."""
+    """Weights are "committed" once the chain has taken them, and "set" only once they have been read back.
+
+    Each trouble is warned of once, until weights have been set again.
+    """
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._unconfirmed: list[dict[int, float]] = []
+        self._unconfirmed: list[_Sent] = []
+        self._rules: WeightRules | None = None
+        self._rules_read_at = 0
+        self._refused_at = 0
+        self._troubles: set[str | None] = set()
 
     async def update(self, run: Run, standings: Standings, *, wait: bool = False) -> None:
         """Set settled weights if they are due. With `wait`, set any as soon as they are due. Raises Setback."""
-        node = self._node
         if run.charter.ends:
             standings = Standings(run=run.digest)
-        elif not (standings.counted if wait else standings.settled(run.spec.scoring.window)):
+        if self._node.settings.disable_set_weights:
             return
-        if node.settings.disable_set_weights:
-            return
-        await node.look()
-        due = node.me.weights_set_at + await node.chain.weights_interval()
-        if wait or node.metagraph.block >= due:
-            metagraph = await node.look(max(due, node.metagraph.block))
-            weights = {uid: share for uid, share in standings.shares(consensus.miners(metagraph)).items() if share}
-            if not weights:  # weight on the owner's UID is burned
-                owner = metagraph.find(metagraph.owner)
-                weights = {(owner or node.me).uid: 1.0}
-            await node.chain.set_weights(node.wallet, weights)
-            log.info("Weights committed: %s", ", ".join(f"UID {uid} {share:.3f}" for uid, share in weights.items()))
-            self._unconfirmed = [*self._unconfirmed[-15:], weights]  # commit-reveal shows them an epoch later
+        if wait:
+            if run.charter.ends or standings.counted:
+                await self._send_the_last(standings)
+        elif run.charter.ends or standings.settled(run.spec.scoring.window):
+            await self._send_if_due(standings)
         if self._unconfirmed:
             await self._read_back()
 
-    async def _read_back(self) -> None:
-        stored = (await self._node.chain.weights()).get(self._node.me.uid, {})
-        for place, sent in reversed(list(enumerate(self._unconfirmed))):
-            if all(abs(stored.get(uid, 0) - sent.get(uid, 0)) < ROUNDING for uid in stored.keys() | sent.keys()):
-                log.info("Weights set: the chain shows them")
-                write_event(self._node.folder, "weights", weights=stored)
-                del self._unconfirmed[: place + 1]
+    async def _current_rules(self) -> WeightRules:
+        block = self._node.metagraph.block
+        if self._rules is None or block >= self._rules_read_at + RULES_BLOCKS:
+            self._rules = await self._node.chain.weight_rules()
+            self._rules_read_at = block
+        return self._rules
+
+    async def _due(self) -> int:
+        """By the metagraph that the node last looked at. A refusal is not repeated any sooner than a success."""
+        return max(self._node.me.weights_set_at, self._refused_at) + (await self._current_rules()).interval
+
+    async def _send_if_due(self, standings: Standings) -> None:
+        node = self._node
+        if await node.chain.block() >= await self._due():  # which spares most rounds a look
+            metagraph = await node.look()
+            if metagraph.block >= await self._due():
+                await self._send(standings, metagraph)
+
+    async def _send_the_last(self, standings: Standings) -> None:
+        node = self._node
+        for tries_left in reversed(range(LAST_TRIES)):
+            try:
+                now = await node.look()
+                await self._send(standings, await node.look(max(await self._due(), now.block)))
                 return
+            except Setback:
+                if not tries_left:
+                    raise
+
+    async def _send(self, standings: Standings, metagraph: Metagraph) -> None:
+        node = self._node
+        earned = {uid: share for uid, share in standings.shares(consensus.miners(metagraph)).items() if share}
+        weights = earned or unearned(metagraph, node.me)
+        try:
+            await node.chain.set_weights(node.wallet, weights)
+        except Refused as refusal:
+            self._refused_at = metagraph.block
+            self._warn_once(refusal.name, f"Could not set weights: {refusal}")
+        else:
+            log.info("Weights committed: %s", ", ".join(f"UID {uid} {share:.3f}" for uid, share in weights.items()))
+            self._unconfirmed.append(_Sent(await node.chain.block(), weights))
+
+    async def _read_back(self) -> None:
+        node = self._node
+        stored = await node.chain.weights_of(node.me.uid)
+        if shown := [sent.block for sent in self._unconfirmed if sent.is_shown_in(stored)]:
+            log.info("Weights set: the chain shows them")
+            write_event(node.folder, "weights", weights=stored)
+            self._unconfirmed = [sent for sent in self._unconfirmed if sent.block > shown[-1]]
+            self._troubles.clear()
+        rules = await self._current_rules()
+        since = await node.chain.block() - rules.overdue_after
+        if lost := [sent.block for sent in self._unconfirmed if sent.block < since]:
+            self._unconfirmed = [sent for sent in self._unconfirmed if sent.block >= since]
+            self._warn_once(
+                "unseen",
+                f"Weights that were committed at block {lost[0]} have not been shown in {rules.overdue_after} blocks. "
+                "The chain drops them in silence if they fail at the reveal. Run `waggle doctor --validator` to check "
+                "the permit and the release, and see that this machine's clock is right.",
+            )
+
+    def _warn_once(self, trouble: str | None, words: str) -> None:
+        log.log(logging.DEBUG if trouble in self._troubles else logging.WARNING, "%s", words)
+        self._troubles.add(trouble)

@@ -113,9 +113,10 @@ async def test_a_forged_extrinsic_is_refused(subnet, wallets):
     async with subnet() as (local, _):
         await (substrate := LocalSubstrate(local.endpoint)).connect()
         payload = json.dumps({"signer": wallets[1].hotkey, "nonce": 0, "function": "x", "params": {}})
-        with pytest.raises(bt.ChainError, match="BadProof"):
+        with pytest.raises(bt.ChainError) as refusal:
             await substrate._call("submit", payload, wallets[2].sign(payload.encode()).hex(), False)
         await substrate.close()
+    assert refusal.value.name == "BadProof"
 
 
 async def test_a_wrong_netuid_is_named(wallets):

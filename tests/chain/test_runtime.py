@@ -47,6 +47,7 @@ async def test_every_call_that_we_make_encodes(runtime, wallets, monkeypatch):
     args = {name: {arg["name"]: arg["value"] for arg in call["call_args"]} for name, call in decoded.items()}
     assert args.pop("burned_register") == {"netuid": 1, "hotkey": wallets[3].hotkey}
     assert args.pop("serve_axon")["ip"] == 0xC0000201
+    assert list(args.pop("submit_encrypted")) == ["ciphertext"]
     assert _raw_bytes(args.pop("set_commitment")) == COMMITMENT
     assert args.pop("set_mechanism_weights")["weights"] == [65535, 16384]
     assert list(args) == ["commit_timelocked_mechanism_weights"]

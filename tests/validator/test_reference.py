@@ -25,6 +25,7 @@ async def at_block(wallets, learner, dataset, spec):
         async def at_block(late, reference):
             while local.ledger.finalized < round_.commit + late:
                 local.make_block()
+            await chain.wait_for(local.ledger.finalized)
             return await reference.train(chain, head, round_, "secret")
 
         yield at_block

@@ -1,19 +1,25 @@
 """The local chain's state, and the rules of the real runtime that a subnet meets.
 
-It departs from the real chain on purpose in three ways: nothing costs TAO, a loopback address may be published,
-and timelocked weights are taken but never revealed, since that needs the drand beacon.
+It departs from the real chain on purpose: nothing costs TAO, a loopback address may be published, emission adds to no
+one's stake, and timelocked weights come with their plain text, since there is no drand beacon to open them.
+It has no clock and no randomness.
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import BaseModel
 
+from template.chain.limits import COMMITMENT_FLOOR as COMMITMENT_FLOOR
+from template.chain.limits import COMMITMENT_SPACE, UNREVEALED_COMMITS
+from template.chain.local.epoch import Pay, Vote, pay_out
+
 RAO = 10**9
-COMMITMENT_FLOOR = 100  # bytes that even the smallest commitment is charged
 COMMITMENT_FIELD = 128
+REVEAL_OFFSET = 3  # blocks into an epoch, for which the SDK times the beacon's pulse
 
 
 class Rejected(Exception):
@@ -23,6 +29,10 @@ class Rejected(Exception):
 def _require(condition: object, error: str) -> None:
     if not condition:
         raise Rejected(error)
+
+
+def block_of(block_hash: str) -> int:
+    return int(block_hash[-8:], 16)
 
 
 class Rules(BaseModel, frozen=True):
@@ -38,12 +48,15 @@ class Rules(BaseModel, frozen=True):
     stake_threshold: int = 1000 * RAO
     burn: int = 0  # what a registration is said to cost
     immunity: int = 4096
-    commitment_space: int = 3100
+    commitment_space: int = COMMITMENT_SPACE
     weights_interval: int = 100
     serving_interval: int = 50
     min_weights: int = 1
     weights_version: int = 0
     commit_reveal: bool = False
+    reveal_epochs: int = 1
+    activity_cutoff: int = 5000  # blocks for which a validator's stake counts after its last weights
+    emission: int = RAO * 82 // 100  # for each block, after the owner's cut
 
 
 @dataclass(frozen=True)
@@ -62,9 +75,18 @@ class Slot:
     space_used: tuple[int, int] = (0, 0)  # an epoch, and the commitment bytes charged in it
 
 
+@dataclass(frozen=True)
+class Timelocked:
+    """Weights that have been committed, and wait to be revealed."""
+
+    hotkey: str
+    reveal_at: int
+    plain: dict[str, Any] | None  # the arguments of plain weights; None if the commit cannot be opened
+
+
 @dataclass
 class Ledger:
-    """One subnet, owned by UID 0. `history` holds the slots as each recent block left them."""
+    """One subnet. `history` holds the slots as each recent block left them."""
 
     rules: Rules
     slots: list[Slot]
@@ -72,14 +94,26 @@ class Ledger:
     salt: str = ""  # makes block hashes differ between chains
     nonces: dict[str, int] = field(default_factory=dict)
     history: dict[int, tuple[Slot, ...]] = field(default_factory=dict)
+    owner: str | None = None  # a hotkey; that of UID 0 if None
+    timelocked: list[Timelocked] = field(default_factory=list)
+    pay: Mapping[str, Pay] = field(default_factory=dict)  # by hotkey, in the last epoch
 
     def __post_init__(self) -> None:
+        # These two go with `history`.
+        self._owners: dict[int, str | None] = dict.fromkeys(self.history, self.owner)
+        self._pays = dict.fromkeys(self.history, self.pay)
         for block in range(max(0, self.head + 1 - self.rules.history), self.head + 1):
             self.history.setdefault(block, tuple(self.slots))
+            self._owners[block] = self.owner
+            self._pays[block] = self.pay
 
     @property
     def finalized(self) -> int:
         return max(0, self.head - self.rules.finality_lag)
+
+    @property
+    def epoch(self) -> int:
+        return self.head // self.rules.tempo
 
     def hash_of(self, block: int) -> str:
         """The last four bytes are the height, so that a hash leads back to its block with no table."""
@@ -87,18 +121,75 @@ class Ledger:
         return f"0x{hashlib.sha256(f'{self.salt}{block}'.encode()).hexdigest()[:56]}{block:08x}"
 
     def at(self, block_hash: str | None) -> tuple[int, tuple[Slot, ...]]:
-        block = self.head if block_hash is None else int(block_hash[-8:], 16)
+        block = self.head if block_hash is None else block_of(block_hash)
         _require(block in self.history, f"StateDiscarded: only the last {self.rules.history} blocks are kept")
         return block, self.history[block]
 
+    def owner_at(self, block: int) -> str:
+        return self._owners[block] or self.history[block][0].hotkey
+
+    def pay_at(self, block: int) -> Mapping[str, Pay]:
+        return self._pays[block]
+
     def open_block(self) -> None:
         self.head += 1
+        self._reveal()
         if self.head % self.rules.tempo == 0:
+            self._run_epoch()
             self.grant_permits()
 
     def close_block(self) -> None:
         self.history[self.head] = tuple(self.slots)
-        self.history.pop(self.head - self.rules.history, None)
+        self._owners[self.head] = self.owner
+        self._pays[self.head] = self.pay
+        for kept in (self.history, self._owners, self._pays):
+            kept.pop(self.head - self.rules.history, None)
+
+    @property
+    def paid_out_at(self) -> int:
+        """The first epoch that will pay by all the weights that have been sent."""
+        shown_at = max([self.head, *(commit.reveal_at for commit in self.timelocked)])
+        return shown_at - shown_at % self.rules.tempo + self.rules.tempo
+
+    def set_stake(self, hotkey: str, stake: int) -> None:
+        """In rao. It shows from the next block, and permits follow at the next epoch."""
+        self.change(self.uid_of(hotkey), stake=stake)
+
+    def set_owner(self, hotkey: str) -> None:
+        """It shows from the next block. The hotkey need not have a UID."""
+        self.owner = hotkey
+
+    def _is_owner(self, hotkey: str) -> bool:
+        return hotkey == (self.owner or self.slots[0].hotkey)
+
+    def _reveal(self) -> None:
+        """Weights are checked only now, and no one is told of a failure."""
+        due = [commit for commit in self.timelocked if commit.reveal_at <= self.head]
+        self.timelocked = [commit for commit in self.timelocked if commit.reveal_at > self.head]
+        for commit in due:
+            if commit.plain is not None:
+                with suppress(Rejected):
+                    self._apply_weights(self._staked(commit.hotkey), **commit.plain)
+
+    def _vote(self, uid: int) -> Vote:
+        """Weight on oneself does not count, but for the owner. Nor does that on a UID that has changed hands since."""
+        slot = self.slots[uid]
+        weights = {
+            dest: weight
+            for dest, weight in slot.weights
+            if (dest != uid or self._is_owner(slot.hotkey)) and self.slots[dest].registered_at < slot.last_update
+        }
+        return Vote(uid, slot.stake, weights)
+
+    def _run_epoch(self) -> None:
+        rules = self.rules
+        votes = [
+            self._vote(uid)
+            for uid, slot in enumerate(self.slots)
+            if slot.permit and slot.stake >= rules.stake_threshold
+            if self.head - slot.last_update <= rules.activity_cutoff
+        ]
+        self.pay = {self.slots[uid].hotkey: pay for uid, pay in pay_out(votes, rules.emission * rules.tempo).items()}
 
     def grant_permits(self) -> None:
         """Each epoch, permits go to the highest stakes that reach the threshold."""
@@ -119,6 +210,8 @@ class Ledger:
         """Apply one call in the open block. Raises Rejected."""
         _require(nonce == self.nonces.get(signer, 0), "Stale: the nonce has been used")
         self.nonces[signer] = nonce + 1
+        if function == "MevShield.submit_encrypted":  # what it carries is a call of its own
+            return
         calls: dict[str, Callable[..., None]] = {
             "SubtensorModule.burned_register": self._register,
             "SubtensorModule.serve_axon": self._serve_axon,
@@ -139,13 +232,19 @@ class Ledger:
         exposed = [
             uid
             for uid, slot in enumerate(self.slots)
-            if uid and not slot.permit and self.head - slot.registered_at >= self.rules.immunity
+            if not (self._is_owner(slot.hotkey) or slot.permit)
+            if self.head - slot.registered_at >= self.rules.immunity
         ]
         _require(exposed, "NoNeuronIdAvailable")
-        pruned = min(exposed, key=lambda uid: sum(dict(slot.weights).get(uid, 0) * slot.stake for slot in self.slots))
+        pruned = min(exposed, key=self._worth)
         self.slots[pruned] = newcomer
         for uid, slot in enumerate(self.slots):
             self.change(uid, weights=tuple(pair for pair in slot.weights if pair[0] != pruned))
+
+    def _worth(self, uid: int) -> tuple[int, int]:
+        """Its emission, and then the weight on it."""
+        weight = sum(dict(slot.weights).get(uid, 0) * slot.stake for slot in self.slots)
+        return self.pay.get(self.slots[uid].hotkey, Pay()).emission, weight
 
     def _serve_axon(self, hotkey: str, **axon: int) -> None:
         uid = self.uid_of(hotkey, "HotKeyNotRegisteredInNetwork")
@@ -159,30 +258,47 @@ class Ledger:
         uid = self.uid_of(hotkey, "AccountNotAllowedCommit")
         sizes = [len(value) // 2 - 1 for entry in info["fields"] for value in entry.values()]
         _require(all(size <= COMMITMENT_FIELD for size in sizes), "BadEncoding: a raw field holds at most 128 bytes")
-        epoch = self.head // self.rules.tempo
+        epoch = self.epoch
         last_epoch, used = self.slots[uid].space_used
         used = used * (epoch == last_epoch) + max(COMMITMENT_FLOOR, sum(sizes))
         _require(used <= self.rules.commitment_space, "SpaceLimitExceeded")
         self.change(uid, commitment={"deposit": 0, "block": self.head, "info": info}, space_used=(epoch, used))
 
-    def _due(self, hotkey: str, error: str) -> int:
+    def _staked(self, hotkey: str) -> int:
         uid = self.uid_of(hotkey)
+        enough = self.slots[uid].stake >= self.rules.stake_threshold
+        _require(enough or self._is_owner(hotkey), "NotEnoughStakeToSetWeights")
+        return uid
+
+    def _due(self, hotkey: str, error: str) -> int:
+        uid = self._staked(hotkey)
         last = self.slots[uid].last_update
         _require(last == 0 or self.head - last >= self.rules.weights_interval, error)
         return uid
 
-    def _set_weights(self, hotkey: str, dests: list[int], weights: list[int], version_key: int, **_: int) -> None:
-        _require(not self.rules.commit_reveal, "CommitRevealEnabled")
-        uid = self._due(hotkey, "SettingWeightsTooFast")
+    def _apply_weights(self, uid: int, dests: list[int], weights: list[int], version_key: int, **_: int) -> None:
+        slot = self.slots[uid]
         _require(version_key >= self.rules.weights_version, "IncorrectWeightVersionKey")
         _require(len(dests) == len(weights), "WeightVecNotEqualSize")
         _require(len(set(dests)) == len(dests), "DuplicateUids")
         _require(all(dest < len(self.slots) for dest in dests), "UidVecContainInvalidOne")
         if dests != [uid]:
-            _require(self.slots[uid].permit, "NeuronNoValidatorPermit")
-            _require(len(dests) >= self.rules.min_weights, "WeightVecLengthIsLow")
-        self.change(uid, weights=tuple(zip(dests, weights, strict=True)), last_update=self.head)
+            _require(slot.permit or self._is_owner(slot.hotkey), "NeuronNoValidatorPermit")
+            _require(len(dests) >= min(self.rules.min_weights, len(self.slots)), "WeightVecLengthIsLow")
+        self.change(uid, weights=tuple(zip(dests, weights, strict=True)))
 
-    def _commit_weights(self, hotkey: str, **_: object) -> None:
-        _require(self.rules.commit_reveal, "CommitRevealDisabled")
-        self.change(self._due(hotkey, "CommittingWeightsTooFast"), last_update=self.head)
+    def _set_weights(self, hotkey: str, **plain: Any) -> None:
+        _require(not self.rules.commit_reveal, "CommitRevealEnabled")
+        uid = self._due(hotkey, "SettingWeightsTooFast")
+        self._apply_weights(uid, **plain)
+        self.change(uid, last_update=self.head)
+
+    def _commit_weights(self, hotkey: str, plain: dict[str, Any] | None = None, **_: object) -> None:
+        rules = self.rules
+        _require(rules.commit_reveal, "CommitRevealDisabled")
+        uid = self._due(hotkey, "CommittingWeightsTooFast")
+        reveal_at = (self.epoch + rules.reveal_epochs) * rules.tempo + REVEAL_OFFSET
+        earlier = sum(commit.hotkey == hotkey and commit.reveal_at == reveal_at for commit in self.timelocked)
+        _require(earlier < UNREVEALED_COMMITS, "TooManyUnrevealedCommits")
+        self.timelocked.append(Timelocked(hotkey, reveal_at, plain))
+        self.change(uid, last_update=self.head)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from template.chain.local.epoch import Pay
 from template.chain.local.ledger import Ledger, Rejected
 
 GENESIS_MS = 1_700_000_000_000
@@ -12,16 +13,20 @@ def query(ledger: Ledger, name: str, params: list[Any], block_hash: str | None) 
     rules = ledger.rules
     if name == "Uids":
         return next((uid for uid, slot in enumerate(slots) if slot.hotkey == params[1]), None)
+    if name == "Weights":
+        return slots[params[1]].weights if params[1] < len(slots) else ()
     values = {
         "BlocksSinceLastStep": block % rules.tempo,
         "Burn": rules.burn,
+        "CollateralLockShare": 0,
         "CommitRevealWeightsEnabled": rules.commit_reveal,
         "LastEpochBlock": block - block % rules.tempo,
         "LastUpdate": [slot.last_update for slot in slots],
         "MaxWeightsLimit": 65535,
         "MinAllowedWeights": rules.min_weights,
         "PendingEpochAt": 0,
-        "RevealPeriodEpochs": 1,
+        "RevealPeriodEpochs": rules.reveal_epochs,
+        "ServingRateLimit": rules.serving_interval,
         "SubnetEpochConsensus": "Yuma",
         "SubnetEpochIndex": block // rules.tempo,
         "Tempo": rules.tempo,
@@ -31,6 +36,13 @@ def query(ledger: Ledger, name: str, params: list[Any], block_hash: str | None) 
     if name not in values:
         raise Rejected(f"StorageFunctionNotFound: the local chain has no {name}")
     return values[name]
+
+
+def query_batch(ledger: Ledger, name: str, param_sets: list[list[Any]], block_hash: str | None) -> list[Any]:
+    if name != "CommitmentOf":
+        return [query(ledger, name, params, block_hash) for params in param_sets]
+    stored = {(ledger.rules.netuid, slot.hotkey): slot.commitment for slot in ledger.at(block_hash)[1]}
+    return [stored.get((netuid, hotkey)) for netuid, hotkey in param_sets]
 
 
 def query_map(ledger: Ledger, name: str, params: list[Any], block_hash: str | None) -> list[tuple[Any, Any]]:
@@ -49,13 +61,15 @@ def runtime_call(ledger: Ledger, name: str, params: list[Any], block_hash: str |
     rules = ledger.rules
     if params != [rules.netuid]:
         return None
+    owner = ledger.owner_at(block)
+    pays = [ledger.pay_at(block).get(slot.hotkey, Pay()) for slot in slots]
     return {
         "netuid": rules.netuid,
         "block": block,
         "tempo": rules.tempo,
         "last_step": block - block % rules.tempo,
         "blocks_since_last_step": block % rules.tempo,
-        "owner_hotkey": slots[0].hotkey,
+        "owner_hotkey": owner,
         "owner_coldkey": slots[0].coldkey,
         "network_registered_at": 0,
         "num_uids": len(slots),
@@ -67,6 +81,8 @@ def runtime_call(ledger: Ledger, name: str, params: list[Any], block_hash: str |
         "last_update": [slot.last_update for slot in slots],
         "block_at_registration": [slot.registered_at for slot in slots],
         "total_stake": [slot.stake for slot in slots],
+        "incentives": [int(pay.incentive * 65535) for pay in pays],
+        "emission": [pay.emission for pay in pays],
     }
 
 

@@ -1,121 +1,208 @@
-"""The SDK's `Substrate` protocol, as far as a subnet uses it, over a connection to the local chain."""
+"""The SDK's `Substrate` protocol, as far as a subnet uses it, over a session with the local chain.
 
-import asyncio
-import itertools
+The local chain can decrypt neither timelocked weights nor a shielded call. So each is sent with its plain text.
+"""
+
+import hashlib
 import json
-from collections.abc import AsyncIterator
-from contextlib import suppress
-from typing import Any
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing
+from functools import partial
+from typing import Any, Self
 
 import bittensor as bt
-from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import ConnectionClosed, InvalidURI, WebSocketException
 
-from template.errors import WaggleError
+from template.chain.local.ledger import block_of
+from template.chain.local.lines import Dial
+from template.chain.local.session import SCHEME as SCHEME
+from template.chain.local.session import Session, dial_socket, error_of
+from template.chain.throttle import Throttle
 
-SCHEME = "devnet://"
+SHIELD_KEY = bytes(1184)  # a well-formed ML-KEM-768 key
+
+
+def _hash_of(payload: str) -> str:
+    return f"0x{hashlib.sha256(payload.encode()).hexdigest()}"
+
+
+def _result(block_hash: str, rejection: str | None = None) -> Any:
+    place = {"block_hash": block_hash, "extrinsic_id": f"{block_of(block_hash)}-0001"}
+    if rejection is None:
+        return bt.ExtrinsicResult(success=True, **place)
+    error = error_of(rejection)
+    return bt.ExtrinsicResult(success=False, message=error.message, error=error, **place)
 
 
 class LocalSubstrate:
-    """What the SDK talks to in place of a live node: a client of the devnet's chain."""
+    """What the SDK talks to in place of a live node: a client of the devnet's chain.
 
-    _socket: ClientConnection
+    Its requests are counted under `caller`. With `dial`, it needs no socket. With `throttle`, it waits out a limit.
+    """
 
-    def __init__(self, endpoint: str) -> None:
+    def __init__(
+        self, endpoint: str, caller: str = "", dial: Dial | None = None, throttle: Throttle | None = None
+    ) -> None:
         self.endpoint = endpoint
         self.token_symbols: dict[int, str] = {}
-        self._ids = itertools.count()
-        self._replies: dict[int, asyncio.Future[dict[str, Any]]] = {}
-        self._reader: asyncio.Task[None] | None = None
+        self._session = Session(dial or partial(dial_socket, endpoint), caller)
+        self.tariff = self._session.tariff
+        self._throttle = throttle
+        self._block_time: float | None = None
+        self._nonces: dict[str, int] = {}  # the last that each account used
+        self._weights: dict[str, dict[str, Any]] = {}  # that each hotkey is about to commit
+        self._shielded: dict[str, tuple[str, str]] = {}  # the signed call that each account is about to shield
 
     async def connect(self) -> None:
-        url = self.endpoint.replace(SCHEME, "ws://")
-        try:
-            self._socket = await connect(url, ping_interval=None, proxy=None, max_size=None, close_timeout=1)
-        except (ConnectionRefusedError, ValueError, InvalidURI) as error:
-            # A devnet never comes back on the same port, so a neuron must not wait for it.
-            raise WaggleError(f"No devnet answers at {self.endpoint}. Start one with: waggle devnet") from error
-        except WebSocketException as error:
-            raise bt.RpcConnectionError(str(error)) from error
-        self._reader = asyncio.create_task(self._read())
+        await self._session.connect()
+        await self._call("height", -1, True)
+        self.tariff.connect()
 
     async def close(self) -> None:
-        if self._reader is not None:
-            await self._socket.close()
-            await self._reader
-
-    async def _read(self) -> None:
-        with suppress(ConnectionClosed):
-            async for text in self._socket:
-                reply = json.loads(text)
-                if (waiter := self._replies.get(reply["id"])) and not waiter.done():
-                    waiter.set_result(reply)
-        for waiter in self._replies.values():
-            if not waiter.done():
-                waiter.set_result({})
+        await self._session.close()
 
     async def _call(self, method: str, *params: Any) -> Any:
-        number = next(self._ids)
-        self._replies[number] = asyncio.get_running_loop().create_future()
-        try:
-            await self._socket.send(json.dumps({"id": number, "method": method, "params": params}))
-            reply = await self._replies[number]
-        except ConnectionClosed:
-            reply = {}
-        finally:
-            del self._replies[number]
-        if not reply:
-            raise bt.RpcConnectionError("the devnet closed the connection")
-        if "error" in reply:
-            raise bt.ChainError(reply["error"], name=reply["error"].partition(":")[0])
-        return reply["result"]
+        request = partial(self._session.request, method, params, self.tariff.take())
+        return await (self._throttle.send(request) if self._throttle else request())
+
+    async def _read(self, method: str, name: str, params: Any, block_hash: str | None) -> Any:
+        self.tariff.runtime(block_hash)
+        answer = await self._call(method, name, params, block_hash)
+        self.tariff.know_runtime(block_hash)
+        return answer
+
+    def idle(self, finalized: int) -> None:
+        """This client has seen that block, and has nothing to do before the next."""
+        self._session.tell("idle", finalized)
+
+    def confide(self, hotkey: str, weights: Mapping[int, float], version_key: int) -> None:
+        """What the hotkey's next timelocked commit holds."""
+        dests, values = bt.intents.normalize(*zip(*sorted(weights.items()), strict=True))
+        self._weights[hotkey] = {"dests": dests, "weights": values, "version_key": version_key}
 
     async def block_number(self) -> int:
+        self.tariff.add(1)
         return int(await self._call("height", -1, False))
 
     async def finalized_block_number(self) -> int:
+        self.tariff.finalized_number()
         return int(await self._call("height", -1, True))
 
     async def blocks(self, *, finalized: bool = False) -> AsyncIterator[dict[str, Any]]:
-        number = -1
-        while True:
-            number = await self._call("height", number, finalized)
-            yield {"header": {"number": number}}
+        self.tariff.add(1)
+        async with aclosing(self._session.news(partial(self._call, "subscribe"))) as news:
+            async for message in news:
+                yield {"header": {"number": message["finalized" if finalized else "head"]}}
 
     async def block_time(self) -> float:
-        return float(await self._call("block_time"))
+        if self._block_time is None:
+            self.tariff.runtime(None)
+            self._block_time = float(await self._call("block_time"))
+        return self._block_time
 
     async def block_hash(self, block: int | None = None) -> str:
-        return str(await self._call("block_hash", await self.block_number() if block is None else block))
+        if block is None:
+            block = await self.block_number()
+        else:
+            self.tariff.block_hash(block)
+        return str(await self._call("block_hash", block))
 
     async def get_block(self, block_number: int) -> Any:
-        return await self._call("get_block", block_number)
+        self.tariff.block_hash(block_number)
+        self.tariff.add(1)
+        if block := await self._call("get_block", block_number):
+            self.tariff.runtime(block["header"]["hash"])
+            self.tariff.know_runtime(block["header"]["hash"])
+        return block
 
     async def query(self, module: str, name: str, params: Any = None, block_hash: str | None = None) -> Any:
-        return await self._call("query", name, params, block_hash)
+        self.tariff.add(1)
+        return await self._read("query", name, params, block_hash)
+
+    async def query_batch(self, module: str, name: str, param_sets: Any, block_hash: str | None = None) -> Any:
+        if not param_sets:
+            return []
+        block_hash = block_hash or await self.block_hash()
+        self.tariff.add(1)
+        return await self._read("query_batch", name, param_sets, block_hash)
 
     async def query_map(self, module: str, name: str, params: Any = None, block_hash: str | None = None) -> Any:
         # TokenSymbol is refused too, which keeps the SDK from caching this chain's symbols in the user's home.
-        return await self._call("query_map", name, params, block_hash)
+        rows = await self._read("query_map", name, params, block_hash or await self.block_hash())
+        self.tariff.pages(len(rows))
+        return rows
 
     async def runtime_call(self, api: str, name: str, params: Any, block_hash: str | None = None) -> Any:
-        return await self._call("runtime_call", name, params, block_hash)
+        self.tariff.add(1)
+        return await self._read("runtime_call", name, params, block_hash)
 
     async def compose(self, call: Any) -> Any:
+        self.tariff.runtime(None)
         return call
 
     async def estimate_fee(self, call: Any, keypair: Any) -> bt.Balance:
+        self.tariff.runtime(None)
+        self.tariff.add(2)
         return bt.Balance.from_rao(0)
 
-    async def submit(self, call: Any, keypair: Any, *, wait_for_finalization: bool = True, **_: Any) -> Any:
+    @property
+    def raw(self) -> Self:
+        """Where the SDK keeps its nonces."""
+        return self
+
+    def clear_nonce_cache_for_account(self, address: str) -> None:
+        self._nonces.pop(address, None)
+
+    async def account_next_index(self, address: str) -> int:
+        """As in the SDK, the chain is asked only once. From then on it is counted here."""
+        if address in self._nonces:
+            self._nonces[address] += 1
+        else:
+            self.tariff.add(1)
+            self._nonces[address] = await self._call("nonce", address)
+        return self._nonces[address]
+
+    def _signed(self, call: Any, keypair: Any, nonce: int) -> tuple[str, str]:
+        """The payload and its signature."""
         module, function, params = call
         signer = keypair.ss58_address
-        nonce = await self._call("nonce", signer)
+        if function == "commit_timelocked_mechanism_weights":
+            params = params | {"plain": self._weights.pop(signer, None)}
+        self._nonces[signer] = nonce
+        self.tariff.runtime(None)
+        self.tariff.finalized_number()  # from which its era runs
         extrinsic = {"signer": signer, "nonce": nonce, "function": f"{module}.{function}", "params": params}
         payload = json.dumps(extrinsic, default=lambda raw: f"0x{raw.hex()}")
-        signature = bytes(keypair.sign(payload.encode())).hex()
+        return payload, bytes(keypair.sign(payload.encode())).hex()
+
+    async def mev_next_key(self) -> bytes:
+        self.tariff.runtime(None)
+        self.tariff.add(1)
+        return SHIELD_KEY
+
+    async def sign_extrinsic(self, call: Any, keypair: Any, *, nonce: int, period: int) -> tuple[bytes, str]:
+        payload, _ = self._shielded[keypair.ss58_address] = self._signed(call, keypair, nonce)
+        return payload.encode(), _hash_of(payload)
+
+    async def find_extrinsic(self, extrinsic_hash: str, block_hash: str) -> Any:
+        self.tariff.outcome(block_hash)
+        outcomes = await self._call("shielded", block_of(block_hash))
+        found = (_result(block_hash, error) for payload, error in outcomes if _hash_of(payload) == extrinsic_hash)
+        return next(found, None)
+
+    async def submit(
+        self, call: Any, keypair: Any, *, wait_for_finalization: bool = True, nonce: int | None = None, **_: Any
+    ) -> Any:
+        signer = keypair.ss58_address
         try:
-            block_hash = await self._call("submit", payload, signature, wait_for_finalization)
+            signed = self._signed(call, keypair, await self.account_next_index(signer) if nonce is None else nonce)
+            self.tariff.add(1)
+            block_hash = await self._call("submit", *signed, wait_for_finalization, self._shielded.pop(signer, None))
         except bt.ChainError as error:
+            self.clear_nonce_cache_for_account(signer)
             return bt.ExtrinsicResult(success=False, message=error.message, error=error)
-        return bt.ExtrinsicResult(success=True, block_hash=block_hash)
+        except bt.RpcConnectionError:
+            self.clear_nonce_cache_for_account(signer)
+            raise
+        self.tariff.add(1)  # to stop watching
+        self.tariff.outcome(block_hash)
+        return _result(block_hash)
