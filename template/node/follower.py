@@ -51,7 +51,7 @@ class Follower:
                         return await cls._join_through(node, claim, validating=found is not None)
                 if found is not None:
                     await found()
-                await node.chain.wait_for(await node.chain.block() + 1)
+                await node.chain.wait_for(await node.chain.block() + 3)  # a look costs seven requests
                 continue
             await asyncio.sleep(node.chain.block_time)
 

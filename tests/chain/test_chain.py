@@ -147,3 +147,16 @@ async def test_a_steady_chain_does_not_hurry_for_those_who_wait(wallets):
         local.on_block.append(lambda _: made_at.append(time.monotonic()))
         await chain.wait_for(await chain.block() + 4)
     assert len(made_at) >= 4 and min(later - sooner for sooner, later in pairwise(made_at)) >= 0.2
+
+
+async def test_a_registration_is_not_sent_in_the_clear(subnet, wallets, monkeypatch):
+    submit, submitted = LocalSubstrate.submit, []
+
+    def noting(self, call, *args, **kwargs):
+        submitted.append(call[1])
+        return submit(self, call, *args, **kwargs)
+
+    monkeypatch.setattr(LocalSubstrate, "submit", noting)
+    async with subnet() as (_, chain):
+        await chain.register(wallets[4])
+        assert submitted == ["submit_encrypted"] and (await chain.metagraph()).find(wallets[4].hotkey)

@@ -1,13 +1,6 @@
-"""Our calls and reads against the real runtime's metadata, which scripts/test.sh fetches with the SDK's source."""
-
-import json
-import sys
-import tarfile
-from importlib.metadata import version
-from pathlib import Path
+"""Our calls and reads against the real runtime's metadata."""
 
 import pytest
-from bittensor._transport.codec import RuntimeCodec
 
 from template.chain.client import Chain, _raw_bytes
 from template.chain.local.substrate import LocalSubstrate
@@ -15,16 +8,6 @@ from template.protocol import Commitment, Kind
 from tests.kit import DIGEST, PEER_ID, local_chain
 
 COMMITMENT = Commitment(Kind.UPDATE, 7, PEER_ID, DIGEST).encode()
-
-
-@pytest.fixture(scope="module")
-def runtime():
-    name = f"bittensor-{version('bittensor')}"
-    with tarfile.open(Path(sys.prefix, "sdk-source", f"{name}.tar.gz")) as archive:
-        golden = json.load(archive.extractfile(f"{name}/tests/fixtures/golden.json"))
-    raw = bytes.fromhex(golden["metadata"]["v15_hex"].removeprefix("0x"))
-    versions = {key: golden["network"][key] for key in ("spec_version", "transaction_version")}
-    return RuntimeCodec(raw[raw.index(b"meta") :], **versions)
 
 
 async def test_every_call_that_we_make_encodes(runtime, wallets, monkeypatch):

@@ -69,6 +69,14 @@ async def test_a_validator_is_told_how_many_updates_it_can_test_and_what_limits_
     assert known.outcome == "warn" and "limited by the link" in known.detail and "faster link" in known.detail
 
 
+async def test_rounds_that_are_too_short_for_the_tempo_fail_the_spec(net, quick_spec, dataset, neuron_flags):
+    await net.begin(quick_spec, dataset, [1], rounds=10**6)
+    net.local.hurries = False
+    net.local.ledger.rules = net.local.ledger.rules.model_copy(update={"tempo": 3600})
+    check = (await examine(neuron_flags(net.local, "w3")))["spec"]
+    assert check.outcome == "fail" and "120 blocks" in check.detail
+
+
 async def test_what_needs_a_failed_check_is_skipped_and_the_rest_go_on(minio, monkeypatch):
     for name, value in (minio.new_bucket() | {"BUCKET_ALLOW": "127.0.0.1"}).items():
         monkeypatch.setenv(name, value)

@@ -1,5 +1,6 @@
 """An operator's way from a new wallet to a paid miner, beside a running devnet and under real pm2."""
 
+import asyncio
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from template.chain.client import Chain
 from template.chain.keys import throwaway_wallet
 from template.devnet.processes import reserved_port
 from template.report.journal import read_events
@@ -50,6 +52,16 @@ def test_bad_settings_stop_a_neuron_for_good(pm2):
         assert pm2.log(name).splitlines() == ["Error: There is no flag --walet.name. Did you mean --wallet.name?"]
 
 
+@pytest.mark.long
+def test_a_neuron_that_cannot_reach_the_chain_is_started_again_ever_more_slowly(pm2, tmp_path):
+    throwaway_wallet("default", tmp_path / "wallets")
+    with reserved_port() as closed:
+        flags = ["--netuid", 1, "--subtensor.chain_endpoint", f"ws://127.0.0.1:{closed}", "--wallet.path", "wallets"]
+        pm2("start", ECOSYSTEM, "--only", "waggle-miner", "--", *flags, "--neuron.dir", "miner")
+        wait_until(lambda: pm2.app("waggle-miner").get("prev_restart_delay", 0) > 5000, 120)
+    assert pm2.log("waggle-miner").count("Cannot use the chain") == 2
+
+
 @pytest.fixture
 def endpoint(tmp_path, spec_file, data_folder):
     flags = ["--dir", "net", "--run", spec_file, "--data", data_folder, "--miners", "0", "--rounds", "1000"]
@@ -67,6 +79,11 @@ def endpoint(tmp_path, spec_file, data_folder):
 def test_from_a_new_wallet_to_a_paid_miner_and_a_validator(pm2, endpoint, tmp_path):
     def rounds(name):
         return read_events(tmp_path / name, "round")
+
+    async def emission_of(uid):
+        async with Chain.connect(endpoint, 1) as chain:
+            await chain.wait_for(await chain.block() + 30)
+            return (await chain.metagraph()).neurons[uid].emission
 
     Path(".env").write_text(
         f"NETUID=1\nCHAIN_ENDPOINT={endpoint}\nWALLET_PATH=wallets\nAXON_IP=127.0.0.1\nAXON_EXTERNAL_IP=127.0.0.1\n"
@@ -101,6 +118,7 @@ def test_from_a_new_wallet_to_a_paid_miner_and_a_validator(pm2, endpoint, tmp_pa
         assert read_about(Checkpoints(tmp_path / "mine").choose()).round >= last - 1
         pm2("restart", "waggle-miner")
         wait_until(lambda: any(e["round"] > last and e.get("verdict") not in (None, "absent") for e in rounds("mine")))
+        wait_until(lambda: asyncio.run(emission_of(2)) > 0)  # two epochs on, under commit-reveal
         pm2("stop", "all")
     for text in (pm2.log("waggle-miner"), pm2.log("validator")):
         assert "torch 2." in text and not any(word in text for word in ("\x1b", "Traceback", "hunter2"))

@@ -62,6 +62,18 @@ def test_honest_miners_are_paid_and_cheats_get_exactly_zero(devnet):
     assert not any(cheats & set(event["roster"]) for event in rounds(folder, nodes[0]))
 
 
+def test_under_commit_reveal_the_chain_pays_the_miners_by_the_validators_weights(devnet):
+    folder, nodes, output = devnet
+    summary = json.loads((folder / "summary.json").read_text())
+    assert json.loads((folder / "devnet.json").read_text())["commit_reveal"]
+    assert "Weights committed" in (folder / "validator-1/neuron.log").read_text()
+    assert summary["incentive"] == pytest.approx(summary["weights"], abs=0.1)  # there are two validators
+    assert sum(summary["emission"].values()) == pytest.approx(0.41 * 360)
+    for node in nodes[2:]:
+        emission = summary["emission"][str(node["uid"])]
+        assert emission == 0 if node["cheat"] else f"{emission:.3f}" in output
+
+
 def test_the_miners_reduce_with_no_repairs_and_no_help(devnet):
     folder, nodes, _ = devnet
     assert not any(event["repairs"] for node in nodes for event in rounds(folder, node))

@@ -128,7 +128,7 @@ class LocalSubstrate:
     async def query_map(self, module: str, name: str, params: Any = None, block_hash: str | None = None) -> Any:
         # TokenSymbol is refused too, which keeps the SDK from caching this chain's symbols in the user's home.
         rows = await self._read("query_map", name, params, block_hash or await self.block_hash())
-        self.tariff.pages(len(rows))
+        self.tariff.pages(len(rows), at_the_head=block_hash is None)
         return rows
 
     async def runtime_call(self, api: str, name: str, params: Any, block_hash: str | None = None) -> Any:

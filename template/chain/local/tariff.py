@@ -63,9 +63,9 @@ class Tariff:
             self.add(1)
             self._known_hashes.append(self._finalized)
 
-    def pages(self, rows: int) -> None:
-        """Keys and then values, until a page is not full."""
-        self.add(2 * (rows // PAGE) + (2 if rows % PAGE else 1))
+    def pages(self, rows: int, at_the_head: bool) -> None:
+        """Keys and then values, until a page is not full. With no block named, each later page asks for the head."""
+        self.add((2 + at_the_head) * (rows // PAGE) + (2 if rows % PAGE else 1))
 
     def outcome(self, block_hash: str) -> None:
         """The block that holds an extrinsic, and its events."""

@@ -1,0 +1,117 @@
+"""A validator's weights over many epochs of a chain with commit-reveal."""
+
+import logging
+from types import SimpleNamespace
+
+import pytest
+
+from template.chain.local.ledger import RAO
+from template.node.node import Node
+from template.validator.weights import WeightSetter
+from tests.chain.virtual import in_virtual_time, steady_chain
+
+RUN = SimpleNamespace(charter=SimpleNamespace(ends=False), spec=SimpleNamespace(scoring=SimpleNamespace(window=12)))
+ROUND = 30
+
+
+class Validator:
+    """Its shares move a little in every round."""
+
+    def __init__(self, chain, wallet, folder):
+        parts = dict.fromkeys(("identity", "server", "metagraph", "telemetry"))
+        swarm = SimpleNamespace(peers=SimpleNamespace(update=lambda _: None))
+        self.node = Node(SimpleNamespace(disable_set_weights=False), folder, wallet, chain=chain, swarm=swarm, **parts)
+        self.setter = WeightSetter(self.node)
+        self.counted = 1
+
+    def settled(self, window):
+        return True
+
+    def shares(self, miners):
+        first = 0.2 + self.node.metagraph.block / 10_000
+        return {2: first, 3: 1 - first}
+
+    async def play_until(self, block):
+        while (now := await self.node.chain.block()) < block:
+            await self.node.look(now - now % ROUND + ROUND)
+            await self.setter.update(RUN, self)
+
+
+@pytest.fixture
+def said(caplog):
+    caplog.set_level(logging.INFO)
+    return lambda words="": [record.message for record in caplog.records if words in record.message]
+
+
+def warnings(caplog):
+    return [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def change_rules(local, **changes):
+    local.ledger.rules = local.ledger.rules.model_copy(update=changes)
+
+
+@pytest.mark.parametrize(("tempo", "reveal_epochs"), [(360, 1), (360, 3), (1500, 1)])
+@in_virtual_time
+async def test_weights_are_set_once_revealed_and_miners_earn(wallets, tmp_path, caplog, said, tempo, reveal_epochs):
+    async with steady_chain(wallets, commit_reveal=True, tempo=tempo, reveal_epochs=reveal_epochs) as (_, chain):
+        validator = Validator(chain, wallets[1], tmp_path)
+        await validator.play_until(reveal_epochs * tempo - ROUND)
+        assert said("Weights committed") and not said("Weights set")
+        await validator.play_until((reveal_epochs + 2) * tempo - 2 * ROUND)
+        miners = (await chain.metagraph()).neurons[2:4]
+    assert len(said("Weights set")) == 2 and not warnings(caplog)
+    assert sum(miner.incentive for miner in miners) == pytest.approx(1, abs=1e-3)
+    assert sum(miner.emission for miner in miners) == pytest.approx(0.41 * tempo)
+
+
+@pytest.mark.parametrize(
+    ("rules", "cure"),
+    [
+        ({"weights_version": 10**9}, "Upgrade"),
+        ({"max_validators": 1}, "Add stake"),
+        ({"min_weights": 5}, "min_allowed"),
+    ],
+)
+@in_virtual_time
+async def test_what_the_reveal_would_drop_is_not_sent_and_is_said_once(wallets, tmp_path, caplog, said, rules, cure):
+    async with steady_chain(wallets, validators=(4, 1), commit_reveal=True, **rules) as (local, chain):
+        validator = Validator(chain, wallets[1], tmp_path)
+        await validator.play_until(630)
+        (warning,) = warnings(caplog)
+        assert cure in warning and wallets[1].hotkey not in local.ledger.nonces
+        change_rules(local, weights_version=0, min_weights=1)
+        local.ledger.set_stake(wallets[1].hotkey, 20_000 * RAO)
+        await validator.play_until(1140)
+    assert said("Weights set") and len(warnings(caplog)) == 1
+
+
+@in_virtual_time
+async def test_weights_that_never_show_are_warned_of_once_after_two_epochs(wallets, tmp_path, caplog, said):
+    async with steady_chain(wallets, commit_reveal=True) as (local, chain):
+        local.on_block.append(lambda _: local.ledger.timelocked.clear())  # as when the beacon's pulse never comes
+        validator = Validator(chain, wallets[1], tmp_path)
+        await validator.play_until(120 + 720)
+        assert not warnings(caplog)
+        await validator.play_until(120 + 720 + ROUND)
+        assert "have not been shown" in warnings(caplog)[0]
+        await validator.play_until(2000)
+    assert len(warnings(caplog)) == 1 and not said("Weights set") and len(validator.setter._unconfirmed) <= 7
+
+
+@in_virtual_time
+async def test_the_last_weights_get_through_a_reset(wallets, tmp_path):
+    async with steady_chain(wallets) as (local, chain):
+        pooled = []
+
+        def lose_the_first(client, *params):
+            pooled.append(params)
+            if len(pooled) == 1:
+                local.reset_connections()
+                return local._next_block.wait()
+            return submit(client, *params)
+
+        submit, local._submit = local._submit, lose_the_first
+        validator = Validator(chain, wallets[1], tmp_path)
+        await validator.setter.update(RUN, validator, wait=True)
+        assert len(pooled) == 2 and list(await chain.weights_of(1)) == [2, 3]
