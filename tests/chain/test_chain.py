@@ -113,9 +113,10 @@ async def test_a_forged_extrinsic_is_refused(subnet, wallets):
     async with subnet() as (local, _):
         await (substrate := LocalSubstrate(local.endpoint)).connect()
         payload = json.dumps({"signer": wallets[1].hotkey, "nonce": 0, "function": "x", "params": {}})
-        with pytest.raises(bt.ChainError, match="BadProof"):
+        with pytest.raises(bt.ChainError) as refusal:
             await substrate._call("submit", payload, wallets[2].sign(payload.encode()).hex(), False)
         await substrate.close()
+    assert refusal.value.name == "BadProof"
 
 
 async def test_a_wrong_netuid_is_named(wallets):
@@ -146,3 +147,16 @@ async def test_a_steady_chain_does_not_hurry_for_those_who_wait(wallets):
         local.on_block.append(lambda _: made_at.append(time.monotonic()))
         await chain.wait_for(await chain.block() + 4)
     assert len(made_at) >= 4 and min(later - sooner for sooner, later in pairwise(made_at)) >= 0.2
+
+
+async def test_a_registration_is_not_sent_in_the_clear(subnet, wallets, monkeypatch):
+    submit, submitted = LocalSubstrate.submit, []
+
+    def noting(self, call, *args, **kwargs):
+        submitted.append(call[1])
+        return submit(self, call, *args, **kwargs)
+
+    monkeypatch.setattr(LocalSubstrate, "submit", noting)
+    async with subnet() as (_, chain):
+        await chain.register(wallets[4])
+        assert submitted == ["submit_encrypted"] and (await chain.metagraph()).find(wallets[4].hotkey)
