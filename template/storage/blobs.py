@@ -94,7 +94,8 @@ class Blobs:
         return next((loans[digest] for loans in self._loans.values() if digest in loans), None)
 
     def path(self, digest: str) -> Path | None:
-        return next((shelf / digest for shelf in self._shelves.get(digest, ())), None)
+        shelves = self._shelves.get(digest)
+        return max(shelves) / digest if shelves else None
 
     def size(self, digest: str) -> int | None:
         with suppress(FileNotFoundError):

@@ -1,0 +1,1 @@
+"""A subnet under faults: as real processes, or as a simulation."""
