@@ -82,12 +82,21 @@ def cheats(
 @app.command()
 def chaos(
     seed: Annotated[int, typer.Option(min=0)] = 1,
-    rounds: Annotated[int, typer.Option(min=1, help="Rounds with faults.")] = 40,
-    dir: Keep = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Rounds with faults, and three times the bursts.")] = 24,
+    simulated: Annotated[bool, typer.Option("--simulated", help="In one process, with a simulated clock.")] = False,
+    faults: Annotated[int, typer.Option(min=1, help="To simulate, at least.")] = 5000,
+    without: Annotated[
+        Literal["recovery", "founding", "passing-on"] | None, typer.Option(help="Simulate with that mend taken out.")
+    ] = None,
+    dir: Annotated[Path | None, typer.Option(help="A new folder in which to keep the devnets, or the logs.")] = None,
     as_json: JsonOption = False,
     check: Check = False,
 ) -> None:
-    """Real processes under kills, freezes, cut links, lying reducers and chain stalls."""
+    """A subnet under kills, power cuts, full disks, a failing chain, moving stake and new charters."""
+    if simulated or without:
+        from benchmarks.chaos import simulated as simulation
+
+        return conclude(simulation.survive(seed, faults, dir, without), bars.SIMULATED_CHAOS, as_json, check)
     from benchmarks.chaos import survive
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -47,10 +47,18 @@ class Standard:
 CONVERGENCE = Standard(
     answers=[Limit(loss, most=1e3) for loss in ("solo", "swarm", "ddp")], bars=[Limit("gap_closed", least=0.65)]
 )
+_NOTHING_WRONG = [Limit(key, most=0) for key in ("splits", "hangs", "crashes", "diverged", "stuck")]
+_REQUESTS = Limit("chain_requests_per_second", most=0.3)
 CHAOS = Standard(
-    answers=[Limit(key, most=0) for key in ("splits", "hangs", "crashes", "diverged")],
-    bars=[Limit("faults", least=100), Limit("rounds_lost_otherwise", most=0), Limit("memory_growth", most=1.2)],
+    answers=_NOTHING_WRONG,
+    bars=[
+        Limit("faults", least=100),
+        Limit("rounds_lost_otherwise", most=0),
+        Limit("memory_growth", most=1.2),
+        _REQUESTS,
+    ],
 )
+SIMULATED_CHAOS = Standard(_NOTHING_WRONG, [Limit("faults", least=5000), Limit("seconds", most=600), _REQUESTS])
 CAPACITY = Standard(
     answers=[Limit("stallers_paid", most=0)],
     bars=[

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
+from functools import lru_cache
 from typing import Annotated, Any, ClassVar, Final, Literal, Self, get_args
 
 import base58
@@ -125,6 +126,11 @@ class Kind(IntEnum):
     AUXILIARY = 3  # a peer that offers to reduce, and has no update
 
 
+@lru_cache(maxsize=1024)  # every look at the metagraph reads every neuron's, many times
+def _peer_id_of(key: bytes) -> str:
+    return base58.b58encode(PEER_ID_PREFIX + key).decode()
+
+
 @dataclass(frozen=True)
 class Commitment:
     """What a neuron puts on chain: its peer ID, and the digest of its manifest or seal for one round."""
@@ -149,7 +155,7 @@ class Commitment:
         _, version, kind, number, key, digest = cls.LAYOUT.unpack(data)
         if version != VERSION or kind not in list(Kind):
             raise BadMessage(f"the commitment is of version {version} and kind {kind}, which this node does not know")
-        return cls(Kind(kind), number, base58.b58encode(PEER_ID_PREFIX + key).decode(), digest.hex())
+        return cls(Kind(kind), number, _peer_id_of(key), digest.hex())
 
 
 class Binding(Signed):

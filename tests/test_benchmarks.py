@@ -73,7 +73,7 @@ async def test_a_wrong_average_from_hivemind_is_run_again_and_never_timed(monkey
 
 
 RIGHT = {
-    "chaos": ("benchmarks.chaos.survive", dict.fromkeys(["splits", "hangs", "crashes", "diverged"], 0)),
+    "chaos": ("benchmarks.chaos.survive", dict.fromkeys(["splits", "hangs", "crashes", "diverged", "stuck"], 0)),
     "cheats": ("benchmarks.cheats.compare", {"harmful_merged": 0, "pay": dict.fromkeys(bars.NEVER_PAID, 0.0)}),
     "gpu": ("benchmarks.gpu.measure", {"device": "the CPU", "same_bytes": True, "inner": {"same_losses": True}}),
     "convergence": ("benchmarks.convergence.compare", {"solo": 1.6, "swarm": 1.4, "ddp": 1.3}),
@@ -97,6 +97,7 @@ def ending(monkeypatch):
     [
         ("chaos", {"splits": 1}),
         ("chaos", {"diverged": 2}),
+        ("chaos", {"stuck": 1}),
         ("cheats", {"harmful_merged": 1}),
         ("cheats", {"pay": dict.fromkeys(bars.NEVER_PAID, 0.0) | {"copy": 0.01}}),
         ("gpu", {"same_bytes": False}),

@@ -59,7 +59,9 @@ def burst(draw: random.Random, kinds: Sequence[Kind], members: Sequence[Member],
     lengths = [1, 2, 3, 5, 8, blocks // 2, blocks]
     places = range(len(members))
     return [
-        Accident(kind, draw.randrange(blocks), draw.choice(lengths), draw.choices(places, odds)[0], draw.getrandbits(32))
+        Accident(
+            kind, draw.randrange(blocks), draw.choice(lengths), draw.choices(places, odds)[0], draw.getrandbits(32)
+        )
         for kind in kinds
     ]
 

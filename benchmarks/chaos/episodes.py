@@ -10,14 +10,23 @@ from benchmarks.chaos.accidents import Fate, Kind, burst
 from benchmarks.chaos.owner import Owner
 from benchmarks.chaos.stage import Stage
 from benchmarks.chaos.watch import Watch
+from template.chain.local.server import LocalChain
+from template.devnet.processes import Member
 from template.protocol import Charter
 
+WRONG = ("splits", "hangs", "crashes", "diverged", "stuck")
 BURST_ROUNDS = 2
 STUCK_ROUNDS = 3  # whole ones with no seal
 CALM_ROUNDS = 8  # by which all must be well again
 LATE_BLOCKS = 3  # by which a round's end may be seen late
 LIVE_BLOCK_SECONDS = 12
 log = logging.getLogger(__name__)
+
+
+def requests_per_second(local: LocalChain, members: Sequence[Member], first_block: int) -> float:
+    """Of the neuron that made the most, had each block taken as long as a live one."""
+    blocks = local.ledger.finalized - first_block
+    return max(local.requests[member.hotkey] for member in members) / (blocks * LIVE_BLOCK_SECONDS)
 
 
 @dataclass
@@ -131,7 +140,4 @@ class Episodes:
 
     @property
     def requests_per_second(self) -> float:
-        """Of the neuron that made the most, had each block taken as long as a live one."""
-        requests = self.stage.local.requests
-        blocks = self.watch.block - self._began
-        return max(requests[member.hotkey] for member in self.stage.members) / (blocks * LIVE_BLOCK_SECONDS)
+        return requests_per_second(self.stage.local, self.stage.members, self._began)

@@ -1,4 +1,4 @@
-"""Real processes under a seeded schedule of faults."""
+"""Real processes under a seeded schedule of faults in every round."""
 
 import asyncio
 import random
@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks.chaos.episodes import requests_per_second
 from template.averaging.codecs import to_bytes
 from template.devnet.faults import Fault, Harm, Point, Saboteur, able_to_lie
 from template.devnet.plan import Plan
@@ -93,7 +94,7 @@ def strays(held: Mapping[int, Mapping[str, str]], faults: Sequence[Fault]) -> se
     return found
 
 
-def _saved_bytes(member: Member) -> str:
+def saved_bytes(member: Member) -> str:
     """Taken from the checkpoint's tensors, and not from what the node says of them."""
     groups = [read_group(Checkpoints(member.dir).choose(), name) for name in ("weights", "momentum")]
     return digest_of(b"".join(to_bytes(group[name].flatten()) for group in groups for name in sorted(group)))
@@ -125,7 +126,7 @@ def report(net: Devnet, faults: Sequence[Fault]) -> dict[str, Any]:
         "splits": sum(len(hashes) - 1 for hashes in by_seal.values()) + len(strays(held, faults)),
         "hangs": codes.count(None) + sum(len(list(_silences(member, faults))) for member in net.members),
         "crashes": sum(map(bool, codes)),
-        "diverged": len(net.members) - max(Counter(map(_saved_bytes, net.members)).values()),
+        "diverged": len(net.members) - max(Counter(map(saved_bytes, net.members)).values()),
         "rounds": len(net.rounds),
         "rounds_lost": len(lost),
         "leaders_lost": len(leaderless),
@@ -144,6 +145,7 @@ async def survive(folder: Path, seed: int, rounds: int) -> dict[str, Any]:
     plan = Plan.settle(folder, spec=spec, miners=MINERS, validators=2, block_time=1.0)
     async with open_devnet(folder, plan, total, able_to_lie) as net:
         harming = asyncio.create_task((saboteur := Saboteur(net)).run(faults))
+        first_block = net.local.ledger.finalized
         calendar = await saboteur.calendar()
         memory = {}
         for number in net.rounds:
@@ -151,11 +153,13 @@ async def survive(folder: Path, seed: int, rounds: int) -> dict[str, Any]:
             memory[number] = _memory(net)
             print(f"round {number} of {total}: {len(saboteur.done)} faults so far", file=sys.stderr)
         await harming
+        rate = requests_per_second(net.local, net.members, first_block)
         exits = [asyncio.create_task(process.wait()) for process in net.crew.processes.values()]
         await asyncio.wait(exits, timeout=EXIT_SECONDS)
         figures = report(net, saboteur.done)
     return figures | {
         "memory_growth": max(end / warm for end, warm in zip(memory[total], memory[WARM_UP], strict=True)),
+        "chain_requests_per_second": rate,
         "seed": seed,
         "schedule": digest_of(repr(list(map(astuple, faults))).encode())[:12],
         "seconds": round(time.monotonic() - began),

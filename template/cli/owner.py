@@ -55,13 +55,14 @@ def _issue(account: Account, out: Path, sign: Sign, yes: bool) -> None:
     from template.chain.keys import open_wallet
     from template.operator.enquiry import Visit
     from template.operator.owner import hand_over
-    from template.operator.prospects import Prospects, check_handed_over, what_it_does
+    from template.operator.prospects import Prospects, check_handed_over, check_tempo, what_it_does
 
     async def prepare(owner: "Wallet") -> tuple[Prospects, str | None]:
         async with Visit.open(account.endpoint, account.netuid) as visit:
             if visit.metagraph.owner != owner.hotkey:
                 raise WaggleError(f"The subnet's owner is {visit.metagraph.owner}. Name that hotkey's wallet.")
             charter, current = await sign(visit, owner)
+            await check_tempo(account.endpoint, charter)
             prospects = await Prospects.find(visit, charter)
             await prospects.check(current)
             return prospects, what_it_does(charter, current, consensus.has_had_a_run(visit.metagraph))

@@ -126,11 +126,14 @@ class Node:
 
     @cached_property
     def _address(self) -> Address:
-        return Address(self.settings, self.wallet, self.chain, self.swarm.link, self.obstacles)
+        return Address(self.wallet, self.chain, self.obstacles, self.in_background)
 
     async def publish_address(self) -> bool:
         """Put this node's address on the metagraph, if that lacks it. False if it has none that others can call."""
-        return await self._address.publish(self.metagraph)
+        settings = self.settings
+        if (ip := settings.external_ip or await self.swarm.link.public_ip()) is not None:
+            await self._address.publish(self.metagraph, ip, settings.external_port or settings.port)
+        return ip is not None
 
 
 def _open_blobs(folder: Path, settings: Settings) -> tuple[Blobs, str | None]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from enum import StrEnum
 
 from template.errors import BadMessage, Setback
+from template.node.charter import TooOld
 
 MAY_PASS = (Setback, BadMessage, OSError)
 WORDINGS = 8  # of one obstacle, that are logged while it lasts
@@ -28,6 +29,13 @@ class Cause(StrEnum):
     PLAYING = "playing"
     STAKE = "stake"
     WEIGHTS = "weights"
+
+
+# For failures whose own words name no cure.
+CURES = {
+    Cause.CHAIN: "It is tried again. If it lasts, name another endpoint with --subtensor.chain_endpoint",
+    Cause.FOLLOWING: "It is tried again in each round. If it lasts while the run goes on, check this node's link",
+}
 
 
 def explained(error: Exception) -> str:
@@ -72,6 +80,7 @@ class Obstacles:
         try:
             yield
         except MAY_PASS as error:
-            self.note(cause, f"Could not {what}: {explained(error)}")
+            cure = None if isinstance(error, OSError | TooOld) else CURES.get(cause)
+            self.note(cause, ". ".join(filter(None, [f"Could not {what}: {explained(error)}", cure])))
         else:
             self.clear(cause)

@@ -6,6 +6,8 @@ from ipaddress import ip_network
 from typing import Self
 
 from template import consensus
+from template.chain.client import Chain
+from template.chain.limits import too_short_for_tempo
 from template.errors import BadMessage, Setback, WaggleError
 from template.node.survey import reports
 from template.operator.enquiry import SECONDS, Visit
@@ -111,6 +113,14 @@ class Prospects:
                 "over. Run `waggle data publish` and pass --data-url, or give another validator --neuron.data."
             )
         return found
+
+
+async def check_tempo(endpoint: str, charter: Charter) -> None:
+    """Raises WaggleError if neurons would run out of commitments."""
+    async with Chain.connect(endpoint, charter.netuid) as chain:
+        trouble = too_short_for_tempo(charter.spec.timing, await chain.tempo())
+    if trouble and not charter.ends:
+        raise WaggleError(trouble)
 
 
 async def _has_data(visit: Visit, peer: Peer, report: Report | None, charter: Charter) -> bool:

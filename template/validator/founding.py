@@ -13,10 +13,11 @@ from template.node.node import Node
 from template.node.recovery import Search
 from template.node.run import Run
 from template.node.seals import Lead
-from template.protocol import Charter
+from template.protocol import Charter, Kind
 from template.validator.first_weights import first_weights
 from template.validator.sealing import seal_genesis
 
+FINALITY_BLOCKS = 2  # by which the finalized block is older than the newest, at least
 QUIET_ROUNDS = 2  # with no seal by another validator, before its run counts as lost
 
 
@@ -28,14 +29,38 @@ def turn_to_found(metagraph: Metagraph, hotkey: str) -> int:
     return len(announced.intersection(better)) + (not announced.issuperset(better))
 
 
+class SealDates:
+    """When each seal on the chain was committed, as nearly as this node can tell.
+
+    A validator that gets a new peer ID commits its last seal again. That must not make the seal look any newer.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._dates: dict[str, float] = {}  # seconds since 1970, by digest
+        self.latest()
+
+    def latest(self) -> float:
+        """Of those that the node sees now."""
+        metagraph = self._node.metagraph
+        final_at = time.time() - FINALITY_BLOCKS * self._node.chain.block_time
+        dates = {}
+        for neuron, commitment in consensus.commitments(metagraph):
+            if commitment.kind is Kind.SEAL and commitment.round and neuron.permit:
+                date = final_at - (metagraph.block - neuron.committed_at) * self._node.chain.block_time
+                dates[commitment.digest] = self._dates.get(commitment.digest, date)
+        self._dates = dates
+        return max(dates.values(), default=0.0)
+
+
 class Founding:
     """One try at it. A trained model is given up only for a charter that the owner signed later than the run's."""
 
-    def __init__(self, node: Node, charter: Charter, since: int) -> None:
+    def __init__(self, node: Node, charter: Charter, since: int, last_sealed: float) -> None:
         self._node = node
         self._charter = charter
         self._since = since  # the block at which the charter came
-        self._claims = [claim for claim in consensus.claims(node.metagraph) if claim.has_seal]
+        self._last_sealed = last_sealed  # as `SealDates` has it
 
     async def attempt(self) -> None:
         """Raises Setback with what stands in the way."""
@@ -55,7 +80,7 @@ class Founding:
         metagraph = self._node.metagraph
         me = self._node.wallet.hotkey
         length = self._charter.spec.timing.blocks
-        others = [claim.neuron for claim in self._claims if claim.neuron.hotkey != me]
+        others = [claim.neuron for claim in consensus.claims(metagraph) if claim.has_seal and claim.neuron.hotkey != me]
         sealed_at = [n.committed_at for n in others if consensus.may_seal(metagraph, self._charter.spec, n.hotkey, me)]
         since = max([self._since, *(block + QUIET_ROUNDS * length for block in sealed_at)])
         return metagraph.block >= since + turn_to_found(metagraph, me) * length
@@ -88,15 +113,14 @@ class Founding:
             await seal_genesis(node, run, replace(last.state, layout=run.layout), number, last.seal)
 
     def _is_later_than(self, last: Lead | None) -> bool:
-        """With no seal to be had, the charter must have been signed after the last was committed."""
+        """With no seal to be had, the charter must have been signed after the last that could hold any training."""
         node = self._node
         if last is not None:
             untrained = last.charter == self._charter and not (last.seal.steps or last.charter.amends)
             return untrained or self._charter.supersedes(last.charter, node.metagraph.owner)
-        if self._claims and not any(claim.commitment.round for claim in self._claims):
-            return True
-        blocks = node.metagraph.block - max((claim.neuron.committed_at for claim in self._claims), default=0)
-        return self._charter.issued > 1000 * (time.time() - blocks * node.chain.block_time)
+        if self._charter.issued <= 1000 * self._last_sealed:
+            raise Setback("the charter at hand is older than the lost run's last seal. The owner must sign another")
+        return True
 
     async def _last_head(self, search: Search, leads: list[Lead], run: Run) -> Head | None:
         """The old run's state needs none of its data, which may be what was lost."""

@@ -16,7 +16,7 @@ from template.node.run import Run, callable_peers, validator_peers
 from template.node.seals import read_charter
 from template.protocol import Charter
 from template.validator.first_weights import first_weights
-from template.validator.founding import Founding
+from template.validator.founding import Founding, SealDates
 from template.validator.offers import Offers
 
 WAIT_BLOCKS = 2  # of a round, for a charter's data and model. If they take longer, the old run goes on meanwhile.
@@ -34,15 +34,17 @@ class Succession:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._offers = Offers(node)
+        self._dates = SealDates(node)
         self._preparing: tuple[tuple[str, str], asyncio.Task[_Prepared]] | None = None  # for a charter and a run
         self._prepared: _Prepared | None = None
         self._due_since: int | None = None  # the round
 
     async def found(self) -> None:
         """Start the offered run, for a validator that can join none. Raises Setback."""
+        last_sealed = self._dates.latest()
         if (charter := self._offers.latest) is not None:
             self._offers.pass_on()
-            await Founding(self._node, charter, self._offers.since).attempt()
+            await Founding(self._node, charter, self._offers.since, last_sealed).attempt()
 
     async def due(self, follower: Follower, round_: Round) -> Run | None:
         """A preview of the run under the offered charter, if this round's seal should bring it in. Raises Setback."""

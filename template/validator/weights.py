@@ -11,6 +11,7 @@ from template.incentive.standings import Standings
 from template.metagraph import Metagraph, Neuron
 from template.node.node import Node
 from template.node.run import Run
+from template.protocol import Kind
 from template.report.journal import write_event
 
 ROUNDING = 1e-3  # the chain keeps 16 bits of each weight
@@ -19,8 +20,12 @@ LAST_TRIES = 3  # for a run's last weights, which have no next round
 log = logging.getLogger(__name__)
 
 
-def unearned(metagraph: Metagraph, me: Neuron) -> dict[int, float]:
-    """The weights while no miner has earned any. Weight on the owner's UID is burned."""
+def unearned(metagraph: Metagraph, me: Neuron, choice: str = "burn") -> dict[int, float]:
+    """The weights while no miner has earned any, by the owner's choice. Weight on the owner's UID is burned."""
+    mining = {neuron.uid for neuron, commitment in consensus.commitments(metagraph) if commitment.kind is Kind.UPDATE}
+    sharers = [miner.uid for miner in consensus.miners(metagraph) if miner.uid in mining]
+    if choice == "share" and sharers:
+        return dict.fromkeys(sharers, 1 / len(sharers))
     owner = metagraph.find(metagraph.owner)
     return {(owner or me).uid: 1.0}
 
@@ -47,10 +52,12 @@ class WeightSetter:
         self._rules: WeightRules | None = None
         self._rules_read_at = 0
         self._refused_at = 0
+        self._unearned = "burn"  # as the run in force has it
         self._troubles: set[str | None] = set()
 
     async def update(self, run: Run, standings: Standings, *, wait: bool = False) -> None:
         """Set settled weights if they are due. With `wait`, set any as soon as they are due. Raises Setback."""
+        self._unearned = run.spec.scoring.unearned
         if run.charter.ends:
             standings = Standings(run=run.digest)
         if self._node.settings.disable_set_weights:
@@ -95,7 +102,7 @@ class WeightSetter:
     async def _send(self, standings: Standings, metagraph: Metagraph) -> None:
         node = self._node
         earned = {uid: share for uid, share in standings.shares(consensus.miners(metagraph)).items() if share}
-        weights = earned or unearned(metagraph, node.me)
+        weights = earned or unearned(metagraph, node.me, self._unearned)
         try:
             await node.chain.set_weights(node.wallet, weights)
         except Refused as refusal:

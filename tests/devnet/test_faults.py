@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from benchmarks.chaos import report, schedule, strays
+from benchmarks.chaos.steady import report, schedule, strays
 from template.devnet.faults import Fault, Harm, Point, Saboteur
 from template.devnet.plan import Plan
 from template.devnet.subnet import open_devnet

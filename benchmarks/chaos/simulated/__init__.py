@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.chaos.accidents import Kind
-from benchmarks.chaos.episodes import Episodes
+from benchmarks.chaos.episodes import WRONG, Episodes
 from benchmarks.chaos.simulated.loop import MACHINE
+from benchmarks.chaos.simulated.mends import taken_out
 from benchmarks.chaos.simulated.world import World, simulate
 from template.protocol import digest_of
 from template.tasks import together
@@ -24,7 +25,6 @@ EPISODES = 8  # in one subnet's life
 SIZES = (3, 10, 20, 30)  # of a burst
 SHAPES = ((1, 2), (2, 3), (2, 3), (3, 3))  # validators and miners
 ODDS = dict.fromkeys(Kind, 4.0) | {Kind.BLACKOUT: 1.0, Kind.WIPE_OUT: 0.3, Kind.NEW_OWNER: 1.0, Kind.LOST_PERMIT: 1.0}
-WRONG = ("splits", "hangs", "crashes", "diverged", "stuck")
 
 
 @contextmanager
@@ -71,8 +71,11 @@ def live_once(seed: int, keep: Path | None = None) -> Episodes:
         return simulate(story, Path(folder), seed, validators, miners)
 
 
-def survive(seed: int, faults: int, keep: Path | None = None) -> dict[str, Any]:
-    """Subnets live one after another, with the seeds from `seed` on, until `faults` have befallen them."""
+def survive(seed: int, faults: int, keep: Path | None = None, without: str | None = None) -> dict[str, Any]:
+    """Subnets live one after another, with the seeds from `seed` on, until `faults` have befallen them.
+
+    `without` takes a mend out of the product. Then it stops at the first life that goes wrong.
+    """
     began = time.monotonic()
     done: Counter[str] = Counter()
     wrong: Counter[str] = Counter()
@@ -81,14 +84,15 @@ def survive(seed: int, faults: int, keep: Path | None = None) -> dict[str, Any]:
     if keep is not None:
         keep.mkdir(parents=True, exist_ok=True)
     for own_seed in count(seed):
-        episodes = live_once(own_seed, keep)
+        with taken_out(without):
+            episodes = live_once(own_seed, keep)
         outcome = episodes.close()
         done.update(episodes.fate.done)
         wrong += outcome.counts
         seals |= episodes.watch.seals
         rates.append(episodes.requests_per_second)
         print("\n  ".join([f"seed {own_seed}: {done.total()} faults so far", *outcome.notes]), file=sys.stderr)
-        if done.total() >= faults or wrong.total() >= EPISODES:
+        if done.total() >= faults or (without and wrong):
             break
     return {
         "faults": done.total(),

@@ -6,9 +6,16 @@ import random
 import shutil
 import traceback
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from contextvars import Context
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -50,6 +57,11 @@ def seeded_wallet(name: str, folder: Path) -> Wallet:
         bt.wallets.regen_coldkey(seed=digest_of(f"cold {name}".encode()), use_password=False, **key)
         bt.wallets.regen_hotkey(seed=digest_of(f"hot {name}".encode()), **key)
     return Wallet(name, "default", folder)
+
+
+@lru_cache(maxsize=16)
+def _parsed(*flags: str) -> Settings:
+    return Settings.parse(flags)
 
 
 class World(Stage):
@@ -124,7 +136,7 @@ class World(Stage):
             "neuron.device": "cpu",
         }
         words = [f"--{flag}={value}" for flag, value in flags.items()]
-        return Settings.parse([*words, "--metrics.off", *self.flags[member.name]])
+        return _parsed(*words, "--metrics.off", *self.flags[member.name])
 
     async def _supervise(self, member: Member) -> None:
         machine = self.machines[member.name]

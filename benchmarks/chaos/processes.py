@@ -1,0 +1,146 @@
+"""Bursts of accidents on a devnet of real processes."""
+
+import asyncio
+import random
+import resource
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, suppress
+from pathlib import Path
+
+import psutil
+
+from benchmarks.chaos.accidents import Kind
+from benchmarks.chaos.episodes import Episodes
+from benchmarks.chaos.stage import IDLER, Stage
+from benchmarks.chaos.steady import TIMING, saved_bytes
+from template.chain.client import Chain
+from template.chain.keys import Wallet, throwaway_wallet
+from template.devnet.plan import CHARTER_FILE, NETUID, WALLETS, Plan
+from template.devnet.processes import OUTPUT_FILE, Member, signal_group
+from template.devnet.subnet import Devnet, open_devnet
+from template.errors import BadMessage, Setback
+from template.operator.enquiry import Visit
+from template.protocol import Charter, Request
+from template.spec import load_spec
+
+MINERS = 3
+VALIDATORS = 2
+EVERY_KIND = [*Kind, Kind.CHARTER, Kind.CHARTER, Kind.POWER_CUT, Kind.BLACKOUT, Kind.LOST_FOLDER]
+BURST = 7  # accidents
+NO_LAST_ROUND = 10**6
+OFFER_SECONDS = 10
+
+
+async def _noting_flushes(members: Sequence[Member]) -> None:
+    for member in members:
+        python, module_flag, *rest = member.argv
+        member.start_with([python, module_flag, "template.devnet.power", *rest])
+
+
+class Processes(Stage):
+    """A full disk is a limit of zero bytes on the files that a neuron writes."""
+
+    def __init__(self, net: Devnet, folder: Path) -> None:
+        super().__init__(net.local, net.members, Charter.decode((folder / CHARTER_FILE).read_bytes()))
+        self._crew = net.crew
+        self._folder = folder
+        self._full: set[str] = set()  # members' names
+        self._supervisors = {member.name: asyncio.create_task(self._supervise(member)) for member in net.members}
+
+    def wallet(self, name: str) -> Wallet:
+        return throwaway_wallet(name, self._folder / WALLETS)
+
+    def chain(self, netuid: int) -> AbstractAsyncContextManager[Chain]:
+        return Chain.connect(self.local.endpoint, netuid)
+
+    async def offer(self, charter: Charter, to: Sequence[Member]) -> bool:
+        took = False
+        request = Request(charter=charter.encode().decode())
+        with suppress(Setback):
+            async with Visit.open(self.local.endpoint, NETUID) as visit:
+                for peer in (claim.peer for claim in visit.claims if claim.peer.uid in {each.uid for each in to}):
+                    with suppress(Setback, BadMessage, TimeoutError):
+                        async with asyncio.timeout(OFFER_SECONDS):
+                            await visit.ask(peer, request, 0)
+                        took = True
+        return took
+
+    async def _supervise(self, member: Member) -> None:
+        while True:
+            process = self._crew.processes[member.name]
+            status = await process.wait()
+            signal_group(process, signal.SIGKILL)
+            last_words = (member.dir / OUTPUT_FILE).read_text(errors="replace").rpartition("Settings:")[2]
+            unwritten = status == 120 and member.name in self._full  # Python's, when it cannot flush its output
+            if (status != 1 and not unwritten) or "Traceback" in last_words:
+                self.crashes.append(f"{member.name} exited with {status}: {last_words[-2000:]}")
+            await asyncio.sleep(2 * self.local.ledger.rules.block_time)
+            await self._crew.start(member)
+            self.fill_disk(member, member.name in self._full)
+
+    async def _end(self, members: Sequence[Member], how: signal.Signals) -> None:
+        processes = [self._crew.processes[member.name] for member in members]
+        for member, process in zip(members, processes, strict=True):
+            self._supervisors[member.name].cancel()
+            signal_group(process, how)
+        await asyncio.gather(*(process.wait() for process in processes))
+
+    async def kill(self, members: Sequence[Member]) -> None:
+        self.local.expect_clients(len(self.members))  # blocks take their full time until all are back
+        await self._end(members, signal.SIGKILL)
+
+    async def start(self, member: Member) -> None:
+        asked = self.local.requests[member.hotkey]
+        await self._crew.start(member)
+        self.local.expect_clients(len(self.members))
+        self._supervisors[member.name] = asyncio.create_task(self._supervise(member))
+        while self.local.requests[member.hotkey] == asked:
+            await asyncio.sleep(0.1)
+
+    def freeze(self, member: Member, on: bool) -> None:
+        signal_group(self._crew.processes[member.name], signal.SIGSTOP if on else signal.SIGCONT)
+
+    def cut_off(self, member: Member, on: bool) -> None:
+        with suppress(psutil.NoSuchProcess):
+            for daemon in psutil.Process(self._crew.processes[member.name].pid).children():
+                daemon.send_signal(signal.SIGSTOP if on else signal.SIGCONT)
+
+    def fill_disk(self, member: Member, on: bool) -> None:
+        (self._full.add if on else self._full.discard)(member.name)
+        most = resource.getrlimit(resource.RLIMIT_FSIZE)
+        with suppress(ProcessLookupError):
+            limit = (0, most[1]) if on else most
+            resource.prlimit(self._crew.processes[member.name].pid, resource.RLIMIT_FSIZE, limit)
+
+    async def held_bytes(self) -> list[str]:
+        """Each is stopped, and leaves a checkpoint. No block is made meanwhile."""
+        self.local.stall(3600)
+        await self._end(self.members, signal.SIGTERM)
+        return list(map(saved_bytes, self.members))
+
+
+def bursts(draw: random.Random, count: int) -> list[list[Kind]]:
+    """Every kind is dealt before any comes again."""
+    kinds: list[Kind] = []
+    while len(kinds) < count * BURST:
+        kinds += draw.sample(EVERY_KIND, len(EVERY_KIND))
+    return [kinds[at * BURST : (at + 1) * BURST] for at in range(count)]
+
+
+async def live_through(folder: Path, seed: int, plays: Sequence[Sequence[Kind]]) -> Episodes:
+    """It ends early if the subnet does not come right."""
+    draw = random.Random(seed)
+    spec = load_spec("demo").changed(seed=seed, timing=TIMING)
+    plan = Plan.settle(folder, spec=spec, miners=MINERS, validators=VALIDATORS, block_time=1.0)
+    async with open_devnet(folder, plan, NO_LAST_ROUND, _noting_flushes) as net:
+        episodes = Episodes(stage := Processes(net, folder))
+        async with stage.chain(NETUID) as chain:
+            await chain.register(stage.wallet(IDLER))
+        is_well = await episodes.calm(has_a_state=False)
+        for number, kinds in enumerate(plays, 1):
+            is_well = is_well and await episodes.play(draw, kinds)
+            print(f"burst {number} of {len(plays)}: {', '.join(kinds)}", *episodes.outcome.notes, file=sys.stderr)
+        await episodes.check_bytes()
+    return episodes
