@@ -57,7 +57,8 @@ class LocalChain:
         self._subscribers: set[Line] = set()
         self._silenced: set[Line] = set()
         self._stalled_until = 0.0
-        self._returning = 0  # the clients that a reset has cut off since the last block
+        self._unhurried_until = 0.0  # after a reset, unless those who were cut off are back sooner
+        self._cut_off = 0
         self._waiting: set[Line] = set()
         self._all_waiting = asyncio.Event()
         self._next_block = asyncio.Event()
@@ -106,7 +107,6 @@ class LocalChain:
         self._shielded.pop(ledger.head - ledger.rules.history, None)
         for listener in self.on_block:
             listener(bool(pool))
-        self._returning = 0
         self._waiting.clear()
         self._all_waiting.clear()
         self._next_block.set()
@@ -142,12 +142,14 @@ class LocalChain:
         self._stalled_until = asyncio.get_running_loop().time() + seconds
 
     def reset_connections(self) -> None:
-        """Cut every client off. What is in the pool stays there. The next block waits its time for them to return."""
-        self._returning = max(self._returning, len(self.clients))
+        """Cut every client off. What is in the pool stays there. They get a block's time to come back."""
+        self._cut_off = max(self._cut_off, len(self.clients))
+        self._unhurried_until = asyncio.get_running_loop().time() + self.ledger.rules.block_time
         self._waiting.clear()
         self._all_waiting.clear()
         for client in self._sessions:
             client.reset()
+        self.clients.clear()
 
     def limit_requests(self, per_second: float | None, burst: int = 10) -> None:
         """Refuse what any one caller sends beyond that rate, and say when to try again. None lifts the limit."""
@@ -172,7 +174,9 @@ class LocalChain:
             self.make_block()
 
     def _hurry_if_idle(self) -> None:
-        if len(self.clients) >= max(self.quorum, self._returning):
+        if len(self.clients) >= self._cut_off or asyncio.get_running_loop().time() >= self._unhurried_until:
+            self._cut_off = 0
+        if len(self.clients) >= max(self.quorum, self._cut_off):
             self.quorum = 1
             if self.hurries and not self._steady and self._waiting >= self.clients:
                 self._all_waiting.set()
