@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from template.chain.client import Refused
+from template.chain.client import Chain, Refused
 from template.chain.local.server import LocalChain
 from template.errors import Setback
 from tests.chain.virtual import client_of, in_virtual_time, now, steady_chain
@@ -62,19 +62,24 @@ async def test_a_chain_that_stands_still_is_a_setback_and_ends_no_deadline(walle
 
 @in_virtual_time
 async def test_a_reset_does_not_let_the_chain_hurry_past_a_neuron_that_works(wallets):
+    async def dial_slowly(caller):
+        await asyncio.sleep(0.5)
+        return await local.dial(caller)
+
     async with (
-        LocalChain(new_ledger(wallets)).running() as local,
+        LocalChain(new_ledger(wallets, finality_lag=0)).running() as local,
+        Chain.connect(local.endpoint, 1, "busy", dial_slowly) as busy,
         client_of(local, "idle") as idle,
-        client_of(local, "busy") as busy,
-        busy.deadline(50),
     ):
         waiting = asyncio.create_task(idle.wait_for(50))
-        for _ in range(5):
-            await asyncio.sleep(5)
-            local.reset_connections()
-        assert local.ledger.head == 2
+        async with busy.deadline(50):
+            for _ in range(5):
+                await asyncio.sleep(13)
+                local.reset_connections()
+            await asyncio.sleep(1)
+            assert local.ledger.head == 5
         await asyncio.gather(waiting, busy.wait_for(50))
-        assert now() < 40
+        assert now() < 70
 
 
 @in_virtual_time
