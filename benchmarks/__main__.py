@@ -152,6 +152,22 @@ def utilisation(
 
 
 @app.command()
+def logs(
+    miners: Annotated[int, typer.Option(min=1, max=4096)] = 256,
+    rounds: Annotated[int, typer.Option(min=10)] = 10_000,
+    dir: Annotated[Path | None, typer.Option(help="A new folder in which to keep the logs.")] = None,
+    as_json: JsonOption = False,
+    check: Check = False,
+) -> None:
+    """A long run's logs: their size, a validator's rounds and start, and the commands that read them."""
+    from benchmarks.logs import measure
+
+    with tempfile.TemporaryDirectory() as scratch:
+        figures = run_until_stopped(measure((dir or Path(scratch)).resolve(), miners, rounds))
+    conclude(figures, bars.LOGS, as_json, check)
+
+
+@app.command()
 def gpu(
     device: str = "cuda",
     peak_tflops: Annotated[float | None, typer.Option(min=1, help="The card's dense bf16 peak, if unknown.")] = None,

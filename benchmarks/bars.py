@@ -62,6 +62,14 @@ CAPACITY = Standard(
         Limit("validator_memory_growth", most=1.3),
     ],
 )
+LOGS = Standard(
+    answers=[Limit("wrong_outputs", most=0)],
+    bars=[
+        Limit("latest_seconds", most=2),
+        Limit("peak_mb.*", most=1000),
+        *(Limit(f"{name}_growth", most=1.25) for name in ("round", "start", "memory")),
+    ],
+)
 # The next four check their answers as they go, and end there.
 ALLREDUCE = Standard(
     bars=[

@@ -25,6 +25,8 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from template.errors import WaggleError, describe, suggest
 from template.spec import AnyCase, Url
 
+KEEP_LOGS_MB = 1024
+
 Port = Annotated[int, Field(ge=1, le=65535)]
 Positive = Annotated[int, Field(ge=1)]
 PrecisionChoice = Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase]
@@ -192,7 +194,7 @@ class Storage(Options):
 
 
 class Monitoring(Options):
-    """Where a neuron's figures go, beside its logs."""
+    """Where a neuron's figures go, and how much of them is kept."""
 
     metrics_ip: IPvAnyAddress = option("--metrics.ip", "METRICS_IP", "127.0.0.1", "Where Prometheus can scrape.")
     metrics_port: Annotated[int, Field(ge=0, le=65535)] = option(
@@ -204,6 +206,9 @@ class Monitoring(Options):
     wandb_offline: bool = option("--wandb.offline", "WANDB_OFFLINE", False, "Only write W&B's files, to sync later.")
     wandb_off: bool = option("--wandb.off", "WANDB_OFF", False, "No W&B, even if a project is set.")
     tensorboard_dir: Path | None = option("--tensorboard.dir", "TENSORBOARD_DIR", None, "Write TensorBoard files here.")
+    keep_logs_mb: Annotated[int, Field(ge=16)] = option(
+        "--logging.keep_mb", "WAGGLE_KEEP_LOGS_MB", KEEP_LOGS_MB, "MiB of each log's history to keep, compressed."
+    )
 
 
 class Settings(Account, Compute, Storage, Monitoring):

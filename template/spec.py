@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from template.errors import WaggleError, describe, suggest
 
 MAX_SPEC_BYTES = 64 * 1024
+MAX_LAYERS = 1024
 SHIPPED = Path(str(files("template"))) / "runs"
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -73,6 +74,13 @@ class Model(Section):
             raise ValueError("revision is for a model on the Hub. Set hub, or remove it.")
         if self.lora and self.architecture:
             raise ValueError("LoRA adapts a pretrained model. Set hub or path in place of architecture.")
+        return self
+
+    @model_validator(mode="after")
+    def _few_layers(self) -> Self:
+        for key, value in self.config.items():
+            if re.fullmatch(r"(n|num|decoder)_\w*layers?", key) and isinstance(value, int) and value > MAX_LAYERS:
+                raise ValueError(f"config.{key[:40]} is {value}. Give the model at most {MAX_LAYERS} layers.")
         return self
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from template.protocol import Receipt
-from template.report.journal import read_receipts
+from template.report.journal import ScoreLog
 from waggle._data import PathLike
 
 if TYPE_CHECKING:
@@ -35,4 +35,4 @@ def run_miner(strategy: Strategy = stock_strategy, flags: Sequence[str] | None =
 
 def read_scores(folder: PathLike, *, uid: int | None = None, round: int | None = None) -> list[Receipt]:
     """The receipts in a devnet's or a neuron's folder, oldest first: all, or those of one `uid` or `round`."""
-    return [each for each in read_receipts(Path(folder)) if uid in (None, each.uid) and round in (None, each.round)]
+    return list(ScoreLog(Path(folder), uid=uid, round=round).read_on())

@@ -3,7 +3,9 @@
 import json
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Annotated
 
@@ -11,14 +13,17 @@ import typer
 from rich.progress import track
 
 from template.cli.common import DataOption, JsonOption, console, settings_of
-from template.errors import WaggleError
+from template.errors import Setback, WaggleError
 from template.process import run_until_stopped
-from template.protocol import Receipt, Verdict
+from template.protocol import Charter, Receipt, Verdict
 from template.report import explain as explaining
-from template.report.journal import ScoreLog, node_folder, read_receipts
+from template.report.ending import ended, last_charter
+from template.report.journal import ScoreLog, node_folder
 from template.report.logs import as_text
-from template.report.scores import receipts_table, write_csv
+from template.report.scores import write_csv, write_json, write_table
 from template.settings import Compute, Subnet
+
+MOST_FAULTS = 10_000  # that are listed. One altered receipt can spoil every later weight.
 
 Folder = Annotated[Path | None, typer.Argument(help="A devnet's or a neuron's folder.")]
 Netuid = Annotated[int | None, typer.Option(help="Ask this live subnet, in place of a folder.")]
@@ -28,19 +33,24 @@ Endpoint = Annotated[str | None, typer.Option("--subtensor.chain_endpoint", help
 
 def _ask(
     netuid: int | None, network: str | None, endpoint: str | None, uid: int | None, n: int | None
-) -> list[Receipt]:
+) -> tuple[list[Receipt], Charter | None]:
+    """With the charter that has ended the run, if one has. There are then receipts only of a round that is named."""
     if netuid is None:
         raise WaggleError("Name a devnet's or a neuron's folder, or a live subnet with --netuid.")
     flags = {"--netuid": netuid, "--subtensor.network": network, "--subtensor.chain_endpoint": endpoint}
-    chain = Subnet.parse([f"{flag}={value}" for flag, value in flags.items() if value is not None]).endpoint
+    address = Subnet.parse([f"{flag}={value}" for flag, value in flags.items() if value is not None]).endpoint
 
     from template.operator.enquiry import Visit
 
-    async def ask() -> list[Receipt]:
-        async with Visit.open(chain, netuid) as visit:
-            return await visit.receipts(uid, n)
+    async def ask() -> tuple[list[Receipt], Charter | None]:
+        async with Visit.open(address, netuid) as visit:
+            if (ending := await visit.ending()) is None:
+                return await visit.receipts(uid, n), None
+            with suppress(Setback):  # whose advice is to try again
+                return [] if n is None else await visit.receipts(uid, n), ending
+            return [], ending
 
-    return run_until_stopped(ask()) or []
+    return run_until_stopped(ask()) or ([], None)
 
 
 def scores(
@@ -62,26 +72,32 @@ def scores(
     if (folder and netuid is not None) or (follow and not folder) or (as_json and as_csv):
         raise WaggleError("Give a folder or --netuid, and at most one of --json and --csv. --follow needs a folder.")
 
-    def show(receipts: Sequence[Receipt], first: bool) -> None:
-        chosen = [
-            r for r in receipts if uid in (None, r.uid) and round in (None, r.round) and verdict in (None, r.verdict)
-        ]
+    def show(receipts: Iterable[Receipt], first: bool) -> None:
         if as_csv:
-            write_csv(chosen, sys.stdout, header=first)
-        elif as_json and (chosen or first):
-            print(json.dumps([receipt.model_dump(mode="json") for receipt in chosen]))
-        elif chosen or first:
-            console().print(receipts_table(chosen) if chosen else "No receipt matches.")
+            write_csv(receipts, sys.stdout, header=first)
+        elif as_json:
+            write_json(receipts, sys.stdout)
+        else:
+            write_table(receipts, console())
         sys.stdout.flush()
 
+    def note_ending(charter: Charter | None) -> None:
+        if charter and charter.ends:
+            console(stderr=as_json or as_csv).print(ended(charter), soft_wrap=True)
+
     if folder is None:
-        return show(_ask(netuid, network, endpoint, uid, round), True)
-    receipts = list((log := ScoreLog(folder)).read_on())
+        found, ending = _ask(netuid, network, endpoint, uid, round)
+        if found or not ending or as_json or as_csv:
+            show((receipt for receipt in found if verdict in (None, receipt.verdict)), True)
+        return note_ending(ending)
+    log = ScoreLog(folder, uid=uid, round=round, verdict=verdict)
     latest_only = not every and (uid, round, verdict) == (None, None, None)
-    show([r for r in receipts if not latest_only or r.round == receipts[-1].round], True)
+    show(log.latest_round() if latest_only else log.read_on(), True)
+    note_ending(last_charter(node_folder(folder)))
     while follow:
         time.sleep(0.5)
-        show(list(log.read_on()), False)
+        if (new := next(unread := log.read_on(), None)) is not None:
+            show(chain([new], unread), False)
     return None
 
 
@@ -93,10 +109,27 @@ def explain(
     endpoint: Endpoint = None,
 ) -> None:
     """Say why a UID earns what it does, and what would raise it."""
-    found = _ask(netuid, network, endpoint, uid, None) if folder is None else read_receipts(folder)
-    if not (receipts := [receipt for receipt in found if receipt.uid == uid]):
+    if folder is None:
+        receipts, charter = _ask(netuid, network, endpoint, uid, None)
+    else:
+        charter = last_charter(node_folder(folder))
+        ends = charter is not None and charter.ends
+        receipts = [] if ends else explaining.recent_receipts(ScoreLog(folder, uid=uid).newest_first())
+    if charter and charter.ends:
+        paragraphs = [ended(charter)]
+    elif not receipts:
         raise WaggleError(f"There is no receipt for UID {uid}. `waggle scores` lists the UIDs that have one.")
-    console().print("\n\n".join(map(as_text, explaining.explain(receipts))))
+    elif charter and charter.run != receipts[-1].run:
+        paragraphs = [f"UID {uid} has no receipt yet in the run {charter.spec.name}. The run of its last has ended."]
+    else:
+        paragraphs = explaining.explain(receipts)
+    console().print("\n\n".join(map(as_text, paragraphs)))
+
+
+def _spans(rounds: Sequence[int], among: Sequence[int]) -> str:
+    """Such as "3 to 40, 52"."""
+    runs = (list(numbers) for chosen, numbers in groupby(among, set(rounds).__contains__) if chosen)
+    return ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
 
 def audit(
@@ -113,11 +146,23 @@ def audit(
 
     audit = Audit(node_folder(folder), data, compute)
     rounds = track(audit.rounds, "Rounds", console=err, transient=True, disable=not err.is_terminal)
-    faults = [*audit.check_seals(), *(fault for number in rounds for fault in audit.check_round(number))]
+    found = chain(audit.check_seals(), (fault for number in rounds for fault in audit.check_round(number)))
+    faults = list(islice(found, MOST_FAULTS))
+    more = sum(1 for _ in found)
     if as_json:
-        print(json.dumps({"rounds": audit.rounds, "measured": audit.measured, "faults": list(map(vars, faults))}))
+        report = {"rounds": audit.rounds, "measured": audit.measured, "faults": list(map(vars, faults))}
+        seldom = {"fresh_starts": list(map(vars, audit.fresh_starts)), "more_faults": more}
+        seldom |= {"removed": audit.removed, "unweighed": audit.unweighed}
+        print(json.dumps(report | {name: value for name, value in seldom.items() if value}))
     else:
-        print(*faults, sep="\n", end="\n" * bool(faults))
-        print(f"{len(audit.rounds)} rounds checked, {len(audit.measured)} measured again: {len(faults)} faults.")
+        for line in (*faults, *audit.fresh_starts):
+            print(line)
+        if audit.removed:
+            print(f"Not checked, as the log no longer has their receipts: rounds {_spans(audit.removed, audit.rounds)}")
+        if audit.unweighed:
+            print(f"Their weights build on those, and were not checked: rounds {_spans(audit.unweighed, audit.rounds)}")
+        checked = len(audit.rounds) - len(audit.removed)
+        shown = f", of which the first {MOST_FAULTS} are shown" if more else ""
+        print(f"{checked} rounds checked, {len(audit.measured)} measured again: {len(faults) + more} faults{shown}.")
     if faults:
         raise typer.Exit(1)

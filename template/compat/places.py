@@ -52,6 +52,7 @@ NAMES = {
     "template.miner.trainer": {"HeadStart": "template.compat.node:HeadStart"},
     "template.node.follower": {"ORPHAN_ROUNDS": "template.node.choice:ORPHAN_ROUNDS"},
     "template.node.retention": {"Keeper": "template.compat.node:Keeper"},
+    "template.operator.audit": {"M": "template.report.journal:M"},
     "template.training.documents": {"documents_of": "template.compat.training:documents_of"},
     "template.training.inputs": {"find_data": "template.data.finding:find_data"},
     "template.training.learner": {

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from template.incentive.signals import TINY, Estimate, Signals
 from template.metagraph import Neuron
-from template.protocol import Message, Record
+from template.protocol import Count, Message, Record, Signed
 from template.spec import Digest
 
 PROOF_ERRORS = 4.0  # work is significant at this many standard errors above zero
@@ -181,3 +181,15 @@ class Standings(Message):
         scores = {miner.uid: self.of(miner).score for miner in miners}
         total = sum(scores.values())
         return {uid: score / total if total else 0.0 for uid, score in scores.items()}
+
+
+class Opening(Signed):
+    """The standings with which a validator began to count a round. With none counted, it is a fresh start.
+
+    It lies in the validator's folder for an audit, and no peer is sent it.
+    """
+
+    MAX_BYTES = Standings.MAX_BYTES
+    round: Count
+    tally: Digest  # of that round, so that an opening counts only if its round was counted
+    standings: Standings

@@ -179,6 +179,7 @@ class Follower:
             seal=head.seal.digest,
             state_hash=head.state.hash,
             sealed=head.seal.round == round_.number,
+            run_ended=head.run.charter.ends,
             phases=node.phases.take(),
             **head.run.learner.meter.take(),
             **node.swarm.take_traffic(),

@@ -1,94 +1,67 @@
 """`waggle audit`: checking a validator's folder against its own signatures, seals and kept updates."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from template.averaging.parts import Layout
 from template.averaging.state import State
-from template.chain.keys import verify
 from template.data.dataset import SHARD_FOLDER, Dataset
 from template.errors import BadMessage, WaggleError
 from template.incentive.judge import Case, Judge, Submission
 from template.incentive.signals import Estimate, Signals, least_gain
-from template.incentive.standings import Standings, evidence_of
-from template.metagraph import Neuron
+from template.operator.papers import PublicShelf, ReceiptIndex, is_signed
+from template.operator.recount import Fault, FreshStart, Receipts, Recount, miners_of, signals_of
 from template.operator.replay import Replay
-from template.protocol import Charter, DataIndex, Manifest, Receipt, Seal, Signed, Tally, Verdict
-from template.report.journal import read_events, read_receipts
+from template.protocol import Charter, DataIndex, Manifest, Receipt, Seal, Tally, Verdict
+from template.report.journal import last_event
 from template.settings import Compute
-from template.storage.blobs import PUBLIC, Blobs
+from template.storage.blobs import Blobs
 from template.swarm.identity import signed_by_peer
 from template.training.inputs import located
 from template.training.learner import Learner
 
 TOLERANCE = 0.05  # standard errors by which another device may measure differently in fp32
 HALF_TOLERANCE = 0.25  # and by which a receipt in 16 bits may differ from fp32, in which every audit measures
-M = TypeVar("M", bound=Signed)
-Receipts = Mapping[int, Receipt]  # one round's, by UID
-
-
-@dataclass(frozen=True)
-class Fault:
-    """Something in a validator's folder that does not hold up."""
-
-    round: int
-    uid: int | None
-    what: str
-
-    def __str__(self) -> str:
-        return f"Round {self.round}{'' if self.uid is None else f', UID {self.uid}'}: {self.what}"
-
-
-def _signals(receipt: Receipt) -> Signals | None:
-    work = None if receipt.work is None else Estimate(receipt.work, receipt.work_error or 0)
-    if receipt.gain is None:
-        return None
-    return Signals(Estimate(receipt.gain, receipt.gain_error or 0), work, receipt.precision or "fp32")
-
-
-def _miners(receipts: Receipts) -> list[Neuron]:
-    return [Neuron(receipt.uid, receipt.hotkey, receipt.registered_at) for receipt in receipts.values()]
-
-
-def _signed(message: Signed, signer: str) -> bool:
-    with suppress(BadMessage):
-        return bool(message.verified(verify, signer))
-    return False
 
 
 class Audit:
-    """Audits the run that the validator scored last."""
+    """Audits the run that the validator scored last. It holds one round's receipts at a time."""
 
     def __init__(self, folder: Path, data: Path | None, compute: Compute) -> None:
+        self._index = ReceiptIndex(folder)
         self._blobs = Blobs(folder / "blobs")
-        receipts = list(read_receipts(folder))
-        tallies = sorted(self._public(Tally), key=lambda tally: tally.round)
-        joins = read_events(folder, "join")
-        if not (tallies and joins):
+        self._shelf = PublicShelf(self._blobs)
+        notes = self._shelf.tallies
+        if not notes:
             raise WaggleError(f"{folder} is not the folder of a validator that has scored a round. Name one that is.")
-        self._signer = joins[-1]["hotkey"]
-        run = tallies[-1].run
-        self._tallies = {tally.round: tally for tally in tallies if tally.run == run}
-        self._seals = {seal.digest: seal for seal in self._public(Seal)}
-        self._receipts: defaultdict[int, dict[int, Receipt]] = defaultdict(dict)
-        self._repeated = []
-        for receipt in (receipt for receipt in receipts if receipt.run == run):
-            if self._receipts[receipt.round].setdefault(receipt.uid, receipt) != receipt:
-                self._repeated.append(Fault(receipt.round, receipt.uid, "the log has two receipts that differ"))
+        last = next((note for note in reversed(notes) if note.run == self._index.last_run), notes[-1])
+        join = last_event(folder, "join") or {}  # which a power cut or a full disk may have lost
+        self._signer = join.get("hotkey", last.signer)
+        self._run = last.run
+        self._tallies = {note.round: note.digest for note in notes if note.run == last.run}
+        self.rounds = sorted({*self._tallies, *self._index.rounds(last.run)})
+        self._index.read_on()  # for the tallies that a running validator has written meanwhile
+        stepped = (seal.round for seal in self._shelf.seals.values() if seal.run == last.run and seal.steps)
+        self._recount = Recount(folder, last.run, self._signer, self._tallies, min(stepped, default=math.inf))
         self._compute = compute.model_copy(update={"score_precision": "fp32"})
         self._charter = ""
-        self._model = compute.model or (joins[-1]["model"] and Path(joins[-1]["model"]))
-        if shards := data or joins[-1]["data"]:
+        self._model = compute.model or (Path(join["model"]) if join.get("model") else None)
+        if shards := data or join.get("data"):
             Dataset.open(Path(shards))
             self._blobs.include(Path(shards, SHARD_FOLDER))
-        self._standings = Standings(run=run)
-        self.rounds = sorted({*self._tallies, *self._receipts})
         self.measured: list[int] = []  # the rounds whose updates were still there to measure again
+        self.removed: list[int] = []  # and those whose receipts have gone with an old segment of the log
+
+    @property
+    def fresh_starts(self) -> list[FreshStart]:
+        """They are no fault. But a validator could use one to drop evidence, so they are shown."""
+        return self._recount.fresh_starts
+
+    @property
+    def unweighed(self) -> list[int]:
+        """The rounds after removed ones, and before the next opening, whose weights cannot be worked out again."""
+        return self._recount.unchecked
 
     def _work_under(self, digest: str) -> None:
         """Take up a charter, of which an amended run has several."""
@@ -99,44 +72,50 @@ class Audit:
         learner = Learner(self._spec, self._dataset.index, self._compute)
         self._judge = Judge(learner, self._dataset)
         self._layout = Layout(self._spec.codec, learner.size)
-        self._replay = Replay(self._blobs, self._seals, self._spec, self._layout)
-
-    def _public(self, kind: type[M]) -> Iterator[M]:
-        for path in (self._blobs.folder / PUBLIC).glob("[0-9a-f]*"):
-            with suppress(BadMessage):  # a message of another kind
-                yield kind.decode(self._blobs.find(path.name) or b"")
+        self._replay = Replay(self._blobs, self._shelf, self._spec, self._layout)
 
     def check_seals(self) -> Iterator[Fault]:
-        yield from self._repeated
-        for seal in self._seals.values():
-            parent = self._seals.get(seal.parent or "")
-            if not _signed(seal, seal.signer):
+        """A validator that began with an empty folder has fetched some of its own old seals, without what they name."""
+        firsts = {note.run: note.round for note in reversed(self._shelf.tallies)}
+        for digest, seal in self._shelf.seals.items():
+            parent = self._shelf.seals.get(seal.parent or "")
+            if digest in self._shelf.forged:
                 yield Fault(seal.round, None, "a seal's signature is wrong")
             if parent and not (parent.state_after == seal.state_before and parent.round < seal.round):
                 yield Fault(seal.round, None, "a seal does not go on from its parent")
-            if seal.signer == self._signer and seal.parent and not parent:
+            fetched = self._recount.began_empty and seal.round < firsts.get(seal.run, math.inf)
+            if seal.signer != self._signer or fetched:
+                continue
+            if seal.parent and not parent:
                 yield Fault(seal.round, None, "the parent of this validator's seal is missing or altered")
-            if seal.signer == self._signer and seal.tally and self._blobs.find(seal.tally) is None:
+            if seal.tally and self._blobs.find(seal.tally) is None:
                 yield Fault(seal.round, None, "the tally that its seal names is missing or altered")
 
     def check_round(self, number: int) -> Iterator[Fault]:
         """Rounds must be checked in order, since each builds on the standings of the last."""
-        receipts = self._receipts[number]
-        tally = self._tallies.get(number)
-        if tally is None or not _signed(tally, self._signer):
+        receipts: dict[int, Receipt] = {}
+        for receipt in self._index.receipts(self._run, number):
+            if receipts.setdefault(receipt.uid, receipt) != receipt:
+                yield Fault(number, receipt.uid, "the log has two receipts that differ")
+        tally = self._shelf.tally(self._tallies[number]) if number in self._tallies else None
+        if tally is None or not is_signed(tally, self._signer):
             yield Fault(number, None, "no signed tally covers its receipts")
+            return
+        if not receipts and self._index.was_removed(self._run, number):
+            self.removed.append(number)
+            self._recount.miss_a_round()
             return
         if not signed_by_peer(tally.peer_id, Tally.seeding(tally.deadline_hash), bytes.fromhex(tally.seed)):
             yield Fault(number, None, "its seed does not follow from the deadline block")
         for uid in sorted({*receipts, *tally.receipts}):
             if uid not in receipts:
                 yield Fault(number, uid, "its receipt is missing from the log")
-            elif not _signed(receipts[uid], self._signer) or receipts[uid].digest != tally.receipts.get(uid):
+            elif not is_signed(receipts[uid], self._signer) or receipts[uid].digest != tally.receipts.get(uid):
                 yield Fault(number, uid, "its receipt is not the one that the validator signed and tallied")
         if tally.charter != self._charter:
             self._work_under(tally.charter)
-        yield from self._check_weights(tally, receipts)
-        if not all(digest in self._blobs for digest in tally.reference):
+        yield from self._recount.check(tally, receipts, self._spec.scoring.window)
+        if any(self._blobs.size(digest) is None for digest in tally.reference):
             return
         try:
             state = self._replay.to(tally.base)
@@ -147,34 +126,23 @@ class Audit:
             yield from self._measure_again(tally, receipts, state)
             self.measured.append(number)
 
-    def _check_weights(self, tally: Tally, receipts: Receipts) -> Iterator[Fault]:
-        miners = _miners(receipts)
-        before = self._standings
-        signals = {uid: stated for uid, receipt in receipts.items() if (stated := _signals(receipt))}
-        evidence = evidence_of(signals, Estimate(*tally.reference_gain), before.shares(miners))
-        skipped = {uid for uid, receipt in receipts.items() if receipt.verdict is Verdict.SKIPPED}
-        self._standings = before.after(tally.round, miners, evidence, self._spec.scoring.window, skipped)
-        for uid, share in self._standings.shares(miners).items():
-            if not math.isclose(share, receipts[uid].weight, abs_tol=1e-9):
-                yield Fault(tally.round, uid, f"its weight is {receipts[uid].weight:.6f}; the signals give {share:.6f}")
-
     def _measure_again(self, tally: Tally, receipts: Receipts, state: State) -> Iterator[Fault]:
         blobs = self._blobs
         entries = {}
         for uid, receipt in receipts.items():
             # Work can overflow after the seal. That leaves an update that was merged with no signals.
-            if _signals(receipt) is None and receipt.verdict is not Verdict.MERGED:
+            if signals_of(receipt) is None and receipt.verdict is not Verdict.MERGED:
                 continue
             if (raw := blobs.find(receipt.manifest or "")) is None:
                 yield Fault(tally.round, uid, "the update that its receipt names is missing")
                 continue
             manifest = Manifest.decode(raw)
-            if not _signed(manifest, receipt.hotkey) or manifest.round != tally.round:
+            if not is_signed(manifest, receipt.hotkey) or manifest.round != tally.round:
                 yield Fault(tally.round, uid, "its receipt names an update that its hotkey did not send in that round")
             stream = self._dataset.stream(self._spec, tally.rows_hash, manifest.signer, tally.round)
             entries[uid] = Submission.of(manifest, stream, blobs.get)
-        case = Case(tally.round, state, _miners(receipts), entries, list(map(blobs.get, tally.reference)), tally.seed)
-        stated = {uid: signals for uid in entries if (signals := _signals(receipts[uid]))}
+        case = Case(tally.round, state, miners_of(receipts), entries, list(map(blobs.get, tally.reference)), tally.seed)
+        stated = {uid: signals for uid in entries if (signals := signals_of(receipts[uid]))}
         measured = self._judge.measure(case, with_work=[uid for uid in stated if stated[uid].work])
         reference = measured.reference_gain
         loosest = max(map(_tolerance, stated.values()), default=TOLERANCE)
@@ -187,9 +155,9 @@ class Audit:
                 agrees = finding.signals is not None and not finding.signals.finite
             if not agrees:
                 yield Fault(tally.round, uid, "its gain or work measures differently from its receipt")
-        for seal in self._seals.values():
-            if (seal.signer, seal.round) == (self._signer, tally.round):
-                yield from self._check_average(seal, receipts, entries, state)
+        for digest, seal in self._shelf.seals.items():
+            if (seal.signer, seal.run, seal.round) == (self._signer, tally.run, tally.round):
+                yield from self._check_average(self._shelf.whole_seal(digest), receipts, entries, state)
 
     def _check_average(
         self, seal: Seal, receipts: Receipts, entries: Mapping[int, Submission], state: State

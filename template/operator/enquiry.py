@@ -15,7 +15,7 @@ from template.chain.keys import verify
 from template.consensus import Claim
 from template.errors import BadMessage, Setback
 from template.metagraph import Metagraph
-from template.node.charter import checked_charter
+from template.node.charter import TooOld, checked_charter
 from template.protocol import RECEIPT_VERSION, Charter, DataIndex, Peer, Receipt, Request, Seal, Status, digest_of
 from template.swarm.daemon import IPAddress
 from template.swarm.identity import Identity
@@ -70,13 +70,24 @@ class Visit:
             raise BadMessage("it sent the wrong bytes")
         return data
 
+    async def _charter(self, claim: Claim) -> Charter:
+        seal = Seal.decode(await self._blob(claim.peer, claim.commitment.digest, Seal.MAX_BYTES))
+        signed = await self._blob(claim.peer, seal.charter, Charter.MAX_BYTES)
+        return checked_charter(signed, self.metagraph.owner, self.netuid)
+
+    async def ending(self) -> Charter | None:
+        """The charter that ended the run, if the best-ranked validator that answers is under one."""
+        for claim in (claim for claim in self.claims if claim.has_seal):
+            with suppress(Setback, BadMessage, TooOld):
+                charter = await self._charter(claim)
+                return charter if charter.ends else None
+        return None
+
     async def run(self) -> tuple[Charter, DataIndex]:
         """The charter in force, and its data's index. Raises Setback or TooOld."""
         for claim in (claim for claim in self.claims if claim.has_seal):
             with suppress(Setback, BadMessage):
-                seal = Seal.decode(await self._blob(claim.peer, claim.commitment.digest, Seal.MAX_BYTES))
-                signed = await self._blob(claim.peer, seal.charter, Charter.MAX_BYTES)
-                charter = checked_charter(signed, self.metagraph.owner, self.netuid)
+                charter = await self._charter(claim)
                 return charter, DataIndex.decode(await self._blob(claim.peer, charter.data, DataIndex.MAX_BYTES))
         raise Setback("No validator showed a run. Check that one is up, or start a run with: waggle run start")
 

@@ -1,10 +1,9 @@
 """The states that a validator's folder leads to by itself: those that it stores whole, and those replayed from them."""
 
-from collections.abc import Mapping
-
 from template.averaging.parts import Layout
 from template.averaging.state import State
 from template.node.catching_up import stepped
+from template.operator.papers import PublicShelf
 from template.protocol import Seal, StateIndex
 from template.spec import Spec
 from template.storage.blobs import Blobs
@@ -13,12 +12,13 @@ from template.storage.blobs import Blobs
 class Replay:
     """Under one charter. It keeps the last state that it reached, so rounds that are asked for in order cost a step."""
 
-    def __init__(self, blobs: Blobs, seals: Mapping[str, Seal], spec: Spec, layout: Layout) -> None:
+    def __init__(self, blobs: Blobs, shelf: PublicShelf, spec: Spec, layout: Layout) -> None:
         self._blobs = blobs
-        self._seals = seals
+        self._shelf = shelf
         self._spec = spec
         self._layout = layout
-        self._by_state = {seal.state_after: seal for seal in sorted(seals.values(), key=lambda seal: -seal.round)}
+        newest_first = sorted(shelf.seals.items(), key=lambda item: -item[1].round)
+        self._by_state = {seal.state_after: digest for digest, seal in newest_first}
         self._last: State | None = None
 
     def _at_hand(self, state_hash: str) -> State | None:
@@ -33,13 +33,14 @@ class Replay:
     def to(self, state_hash: str) -> State | None:
         """None if what leads to it is no longer kept. Raises BadMessage if a seal does not lead where it says."""
         path: list[Seal] = []
-        seal = self._by_state.get(state_hash)
+        digest = self._by_state.get(state_hash)
         while (state := self._at_hand(state_hash)) is None:
-            parent = self._seals.get(seal.parent or "") if seal else None
+            seal = self._shelf.whole_seal(digest) if digest else None
+            parent = self._shelf.seals.get(seal.parent or "") if seal else None
             if not (seal and parent and parent.charter == seal.charter and all(p in self._blobs for p in seal.parts)):
                 return None
             path.append(seal)
-            seal = parent
+            digest = seal.parent
             state_hash = parent.state_after
         for seal in reversed(path):
             state = stepped(state, seal, self._spec, self._blobs)

@@ -43,10 +43,12 @@ def _fields(events: Sequence[Mapping[str, Any]], labels: Mapping[str, str]) -> S
 
 
 def charts(events: Sequence[Mapping[str, Any]], receipts: Iterable[Receipt]) -> dict[str, str]:
-    """By title. Those with nothing to show are left out."""
+    """By title. Those with nothing to show are left out. The receipts may come in any order."""
     weights = defaultdict(list)
     for receipt in receipts:
         weights[f"UID {receipt.uid}"].append((receipt.round, receipt.weight))
+    for line in weights.values():
+        line.sort()
     timed = [event for event in events if "phases" in event]
     names = sorted({name for event in timed for name in event["phases"]}, key=lambda name: (name == "wait", name))
     phases = {name: [(event["round"], event["phases"].get(name, 0)) for event in timed] for name in names}

@@ -1,7 +1,8 @@
 """Why a UID earns what it does, in plain words."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice, takewhile
 
 from template.protocol import Receipt, Verdict
 
@@ -25,6 +26,15 @@ def _standing(last: Receipt) -> str:
     if last.proven:
         return f"Its work is proven, but pay needs a gain above zero too: over recent rounds its {figures}."
     return f"It is paid nothing until its work is proven. Over recent rounds its {figures}."
+
+
+def recent_receipts(newest_first: Iterable[Receipt]) -> list[Receipt]:
+    """As many of one UID's as `explain` sums up, oldest first: those of its present holder, in one run."""
+    unread = iter(newest_first)
+    if (last := next(unread, None)) is None:
+        return []
+    alike = takewhile(lambda each: (each.run, each.registered_at) == (last.run, last.registered_at), unread)
+    return [last, *islice(alike, RECENT - 1)][::-1]
 
 
 def explain(receipts: Sequence[Receipt]) -> list[str]:

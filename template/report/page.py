@@ -1,8 +1,11 @@
 """`waggle report`: one HTML page that needs no network and runs no script."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from importlib.resources import files
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
@@ -10,30 +13,62 @@ from template.errors import WaggleError
 from template.files import write_atomically
 from template.protocol import Receipt
 from template.report.charts import charts
-from template.report.journal import EVENTS_FILE, SCORES_FILE, node_folder, read_events, read_receipts
+from template.report.ending import ended, last_charter
+from template.report.journal import EVENTS_FILE, SCORES_FILE, ScoreLog, each_event, node_folder
 from template.report.logs import as_text
+from template.report.segments import Log
 
 GRID_ROUNDS = 60
 MOST_RECEIPTS = 250_000  # the latest
+MOST_POINTS = 2000  # on a line of the other charts
+
+
+def _thinned(events: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """At most MOST_POINTS of them, evenly spaced, and the last."""
+    kept = []
+    stride = 1
+    last = None
+    for place, last in enumerate(events):
+        if not place % stride:
+            kept.append(last)
+        if len(kept) > MOST_POINTS:
+            del kept[1::2]
+            stride *= 2
+    return kept if last is None or kept[-1] is last else [*kept, last]
+
+
+def _latest(node: Path) -> Iterator[Receipt]:
+    """Newest first."""
+    return islice(ScoreLog(node).newest_first(), MOST_RECEIPTS) if Log(node / SCORES_FILE).exists() else iter(())
+
+
+def _grid(newest_first: Iterable[Receipt]) -> tuple[list[int], dict[int, dict[int, Receipt]]]:
+    """The last rounds, and their receipts by UID and round."""
+    rounds: set[int] = set()
+    grid: defaultdict[int, dict[int, Receipt]] = defaultdict(dict)
+    for receipt in newest_first:
+        if len(rounds) == GRID_ROUNDS and receipt.round not in rounds:
+            break
+        rounds.add(receipt.round)
+        grid[receipt.uid].setdefault(receipt.round, receipt)
+    return sorted(rounds), dict(sorted(grid.items()))
 
 
 def write_page(folder: Path, out: Path) -> None:
     node = node_folder(folder)
-    if not (events := read_events(node, "round")):
+    if not (events := _thinned(each_event(node, "round"))):
         raise WaggleError(f"{folder} has no round in an {EVENTS_FILE}. Name a devnet's or a neuron's folder.")
-    receipts = deque(read_receipts(node) if (node / SCORES_FILE).exists() else (), MOST_RECEIPTS)
-    rounds = sorted({receipt.round for receipt in receipts})[-GRID_ROUNDS:]
-    grid: defaultdict[int, dict[int, Receipt]] = defaultdict(dict)
-    for receipt in (receipt for receipt in receipts if receipt.round >= rounds[0]):
-        grid[receipt.uid][receipt.round] = receipt
+    rounds, grid = _grid(_latest(node))
+    charter = last_charter(node)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["text"] = as_text
     page = environment.from_string((files("template.report") / "page.html").read_text(encoding="utf-8")).render(
         name=node.resolve().name,
         last=events[-1],
-        charts=charts(events, receipts),
+        charts=charts(events, _latest(node)),
         rounds=rounds,
-        grid=dict(sorted(grid.items())),
+        grid=grid,
+        ending=ended(charter) if charter and charter.ends else None,
         verdicts=sorted({receipt.verdict for row in grid.values() for receipt in row.values()}),
     )
     write_atomically(out, page.encode())

@@ -1,23 +1,30 @@
-"""Receipts as a table, and as CSV."""
+"""Receipts as a table, as JSON and as CSV. Each is written as the receipts are read."""
 
 import csv
+import json
 from collections.abc import Iterable
+from itertools import islice
 from typing import TextIO
 
 from rich import box
+from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from template.protocol import Receipt
+from template.protocol import Receipt, Verdict
 from template.report.logs import as_text
 
+FIGURES = {"round": 5, "UID": 3, "weight": 6, "gain": 5, "work": 5}  # with widths, so that two tables line up
+TABLE_ROWS = 1000  # at a time
 
-def receipts_table(receipts: Iterable[Receipt]) -> Table:
+
+def receipts_table(receipts: Iterable[Receipt], *, header: bool = True) -> Table:
     """Fits 80 columns: only the reason wraps. Gain and work are recent means, where an honest miner's are 1."""
     table = Table(
-        *(Column(name, justify="right", no_wrap=True) for name in ("round", "UID", "weight", "gain", "work")),
-        Column("verdict", no_wrap=True),
+        *(Column(name, justify="right", no_wrap=True, min_width=width) for name, width in FIGURES.items()),
+        Column("verdict", no_wrap=True, min_width=max(map(len, Verdict))),
         Column("reason", overflow="fold"),
+        show_header=header,
         box=box.SIMPLE_HEAD,
         show_edge=False,
         pad_edge=False,
@@ -27,6 +34,24 @@ def receipts_table(receipts: Iterable[Receipt]) -> Table:
         figures = (str(r.round), str(r.uid), f"{r.weight:.3f}", f"{r.mean_gain:.2f}", f"{r.mean_work:.2f}")
         table.add_row(*figures, r.verdict, Text(as_text(r.reason)))
     return table
+
+
+def write_table(receipts: Iterable[Receipt], console: Console) -> None:
+    unread = iter(receipts)
+    header = True
+    while rows := list(islice(unread, TABLE_ROWS)):
+        console.print(receipts_table(rows, header=header))
+        header = False
+    if header:
+        console.print("No receipt matches.")
+
+
+def write_json(receipts: Iterable[Receipt], out: TextIO) -> None:
+    """One list, on one line."""
+    out.write("[")
+    for place, receipt in enumerate(receipts):
+        out.write(", " * bool(place) + json.dumps(receipt.model_dump(mode="json")))
+    out.write("]\n")
 
 
 def _cell(value: object) -> object:

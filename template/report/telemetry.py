@@ -9,12 +9,14 @@ from typing import Any, Self
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, start_http_server
 from rich.filesize import decimal
 
+from template.report.archive import archiving
 from template.report.journal import write_event
 from template.report.trackers import Tracker, start_trackers
 from template.settings import Monitoring
 
 GAUGES = {
     "round": "The last round that was finished",
+    "run_ended": "1 from when the owner ends the run until another starts, and otherwise 0",
     "loss": "The held-out loss, on a validator",
     "train_loss": "The mean loss of the round's training, on a miner",
     "tokens_per_second": "While training",
@@ -23,6 +25,7 @@ GAUGES = {
     "tested": "Of those, the ones that it tested before its seal",
     "capacity": "Updates that a validator can test in a round",
 }
+IN_A_RUN = ("train_loss", "tokens_per_second", "offered", "tested")  # gauges that mean nothing once it has ended
 COUNTERS = {
     "tokens": "Tokens trained",
     "bytes_sent": "To peers",
@@ -36,7 +39,9 @@ def round_line(event: Mapping[str, Any]) -> str:
     losses = {"held-out loss": event.get("loss"), "loss": event.get("train_loss")}
     work = [f"{name} {loss:.4f}" for name, loss in losses.items() if loss is not None]
     work += [f"{event['tokens_per_second']:,.0f} tokens/s", f"state {event['state_hash'][:12]}"]
-    if "verdict" in event:
+    if event.get("run_ended"):
+        outcome = "the run has ended, and no miner has a share until the owner starts another"
+    elif "verdict" in event:
         outcome = f"weight {event['weight']:.3f}, {event['verdict']}: {event['reason']}"
         if (scored := event.get("receipt_round", event["round"])) != event["round"]:
             outcome = f"in round {scored}, {outcome}"
@@ -68,6 +73,7 @@ class Telemetry:
     def running(cls, folder: Path, settings: Monitoring) -> Iterator[Self]:
         with ExitStack() as stack:
             telemetry = cls(folder, stack.enter_context(start_trackers(folder, settings)))
+            stack.enter_context(archiving(folder, settings.keep_logs_mb << 20))
             if not settings.metrics_off:
                 telemetry._serve(settings, stack)
             yield telemetry
@@ -82,10 +88,19 @@ class Telemetry:
         stack.callback(server.shutdown)
         log.info("Metrics are at http://%s:%d/metrics", settings.metrics_ip, server.server_port)
 
+    def _without_the_run(self, figures: Mapping[str, Any], is_miner: bool) -> dict[str, Any]:
+        """A gauge would otherwise show the run's last round for ever."""
+        for name in IN_A_RUN:
+            self._gauges[name].clear()
+        left = {name: value for name, value in figures.items() if name not in IN_A_RUN}
+        return left | {"weight": 0.0} if is_miner else left
+
     def report_round(self, **event: Any) -> None:
         write_event(self._folder, "round", **event)
         log.info("%s", round_line(event))
         figures = {name: event[name] for name in GAUGES | COUNTERS if event.get(name) is not None}
+        if event.get("run_ended"):
+            figures = self._without_the_run(figures, is_miner="roster" not in event)
         for name, value in figures.items():
             if name in GAUGES:
                 self._gauges[name].labels("validator" if "roster" in event else "miner").set(value)

@@ -5,16 +5,18 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from template.errors import WaggleError
 from template.settings import Monitoring
 
 WAITING = 1000  # rounds
 CLOSING_SECONDS = 20
+BOARD_ROUNDS = 2000
+BOARD_SUFFIX = ".waggle"  # no file without it is ever removed
 log = logging.getLogger(__name__)
 
 Write = Callable[[int, Mapping[str, float]], None]
@@ -33,17 +35,43 @@ def _wandb(folder: Path, settings: Monitoring) -> Iterator[Write]:
         yield lambda number, figures: run.log(dict(figures), step=number, commit=True)
 
 
+class _Board:
+    """TensorBoard's files: a new one every BOARD_ROUNDS, and then the oldest go that are over the bound."""
+
+    def __init__(self, folder: Path, keep_bytes: int) -> None:
+        self._folder = folder
+        self._keep_bytes = keep_bytes
+        self._rounds = 0
+        self._writer = self._new_file()
+
+    def _new_file(self) -> Any:
+        from torch.utils.tensorboard import SummaryWriter
+
+        kept = 0
+        for path in sorted(self._folder.glob(f"*{BOARD_SUFFIX}"), key=lambda path: -path.stat().st_mtime_ns):
+            kept += path.stat().st_size
+            if kept > self._keep_bytes:
+                path.unlink()
+                log.info("Removed %s, to keep TensorBoard's files within --logging.keep_mb", path)
+        return SummaryWriter(str(self._folder), filename_suffix=BOARD_SUFFIX)
+
+    def write(self, number: int, figures: Mapping[str, float]) -> None:
+        if self._rounds and not self._rounds % BOARD_ROUNDS:
+            self.close()
+            self._writer = self._new_file()
+        self._rounds += 1
+        for name, value in figures.items():
+            self._writer.add_scalar(name, value, number)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
 @contextmanager
 def _tensorboard(folder: Path, settings: Monitoring) -> Iterator[Write]:
-    from torch.utils.tensorboard import SummaryWriter
-
-    def write(number: int, figures: Mapping[str, float]) -> None:
-        for name, value in figures.items():
-            writer.add_scalar(name, value, number)
-        writer.flush()
-
-    with SummaryWriter(str(settings.tensorboard_dir)) as writer:
-        yield write
+    with closing(_Board(Path(str(settings.tensorboard_dir)), settings.keep_logs_mb << 20)) as board:
+        yield board.write
 
 
 class Tracker:

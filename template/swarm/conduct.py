@@ -23,6 +23,8 @@ class Conduct:
         self._benched_until: dict[int, int] = {}
 
     def begin_round(self, number: int) -> None:
+        if number < self.round:  # a run that begins anew counts from 1
+            self._benched_until.clear()
         self.round = number
 
     def delivered(self, peer: Peer, size: int, seconds: float) -> None:

@@ -104,7 +104,14 @@ class Link:
         self.bytes_sent = 0
         self.bytes_received = 0
         self._replied.clear()
+        self._forget_unused_peers()
         return traffic
+
+    def _forget_unused_peers(self) -> None:
+        """A new peer ID costs nothing, so these tables would grow for ever."""
+        self._connected &= self._idle.keys()  # those that have been asked since the last time
+        self._idle = defaultdict(dict, {peer_id: streams for peer_id, streams in self._idle.items() if streams})
+        self._reading = defaultdict(set, {peer_id: readers for peer_id, readers in self._reading.items() if readers})
 
     def received_from(self, peer_id: str) -> int:
         """The bytes of its replies since `take_traffic`, with those of replies that are still arriving."""

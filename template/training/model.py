@@ -16,6 +16,7 @@ from template.data.tokenizers import has_tokenizer, load_folder, vocabulary_dige
 from template.errors import WaggleError, suggest
 from template.protocol import DataIndex
 from template.spec import Lora, Model, Spec
+from template.training.sizing import check_size
 
 CausalLM = Any  # a transformers model, or peft's wrapper of one
 Load = Callable[[Path, Any], CausalLM]  # makes one from a pretrained model's folder and its config
@@ -47,9 +48,18 @@ def _plain_fields(config: dict[str, Any]) -> dict[str, Any]:
     return {k: _plain_fields(v) if isinstance(v, dict) else v for k, v in config.items() if _plain(k)}
 
 
+def _check_before_downloading(name: str, model: Model) -> None:
+    path = hub.download(name, model.revision, ["config.json"]) / "config.json"
+    with _model_errors():
+        if path.exists():
+            stored = json.loads(path.read_bytes())
+            check_size(_configure(stored["model_type"], stored, model.config))
+
+
 def model_folder(model: Model) -> Path:
     """Where a pretrained model's files are, once they have been downloaded or checked against their digest."""
     if model.hub is not None:
+        _check_before_downloading(model.hub, model)
         return hub.download(model.hub, model.revision, hub.WEIGHT_FILES + hub.TOKENIZER_FILES)
     if model.path is None:
         raise WaggleError("The run starts from a model that is not on the Hub. Pass its folder as --neuron.model.")
@@ -88,6 +98,7 @@ def _pretrained(model: Model, data: DataIndex, load: Load) -> CausalLM:
     if "quantization_config" in stored or not any(folder.glob("model*.safetensors")):
         raise WaggleError(f"{name} has no plain safetensors weights. Use a model that has, and is not quantized.")
     config = _configure(stored["model_type"], stored, model.config)
+    check_size(config)
     config.name_or_path = name
     loaded = load(folder, config)
     loaded.name_or_path = loaded.config.name_or_path = name
@@ -97,6 +108,7 @@ def _pretrained(model: Model, data: DataIndex, load: Load) -> CausalLM:
 def _from_scratch(model: Model, data: DataIndex) -> CausalLM:
     from_data = {"vocab_size": data.vocab_size, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
     config = _configure(str(model.architecture), from_data, model.config)
+    check_size(config)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 

@@ -4,18 +4,20 @@ import asyncio
 import logging
 from collections.abc import Container, Sequence
 
-from template.errors import BadMessage, WaggleError
+from template.errors import BadMessage, Setback, WaggleError
 from template.files import write_atomically
 from template.incentive.judge import Judgement
-from template.incentive.standings import Standings
+from template.incentive.standings import Opening, Standings
 from template.node.node import Node
 from template.protocol import RECEIPT_VERSION, Message, Receipt, Tally, Verdict
-from template.report.journal import SCORES_FILE, append_lines, last_lines
+from template.report.journal import OPENINGS_FILE, SCORES_FILE, last_lines
+from template.report.segments import Log
 from template.storage.blobs import PUBLIC
 from template.validator.collecting import Entry
 
 STANDINGS_FILE = "standings.json"
 RECEIPT_ROUNDS = 16  # for which a receipt can be asked for by round and UID
+OPENING_ROUNDS = 100
 log = logging.getLogger(__name__)
 
 
@@ -60,45 +62,83 @@ def receipt_for(entry: Entry, judgement: Judgement, tally: Tally, share: float) 
 
 
 class Bookkeeper:
-    """Keeps the books on disk, and logs and serves their receipts. Raises WaggleError if the file is damaged."""
+    """Keeps the books on disk, and logs and serves their receipts. Raises WaggleError if the file is damaged.
+
+    A round is counted only once the one before it is in the logs. So no crash or full disk leaves a gap there.
+    """
 
     def __init__(self, node: Node, run: str) -> None:
         self._node = node
         self._path = node.folder / STANDINGS_FILE
+        self._scores = Log(node.folder / SCORES_FILE)
+        self._unlogged = False  # whether the logs may lack some of the books' round
+        self._opened = False
         self.books = Books(standings=Standings(run=run))
         if self._path.exists():
             try:
                 self.books = Books.decode(self._path.read_bytes())
             except BadMessage as error:
-                raise WaggleError(f"{self._path}: {error}. Restore it, or remove it to start afresh.") from error
-            self._show(logged=last_lines(node.folder / SCORES_FILE))
+                cure = "Restore it, or remove it to start afresh. An audit shows either as a fresh start."
+                raise WaggleError(f"{self._path}: {error}. {cure}") from error
+            self._try_to_log(logged=last_lines(self._scores.path))
+            self._serve()
 
     async def enter(self, entries: Sequence[Entry], judgement: Judgement, tally: Tally) -> None:
-        """Count a round. `tally` is unsigned, and has no receipts yet."""
-        self.books = await asyncio.to_thread(self._written, entries, judgement, tally)
-        self._show(logged=())
+        """Count a round. `tally` is unsigned, and has no receipts yet. Raises Setback if it cannot be written."""
+        try:
+            await asyncio.to_thread(self._count, entries, judgement, tally)
+        except OSError as error:
+            raise Setback(f"{self._node.folder} cannot be written to: {error.strerror}. Free some space") from error
+        self._serve()
         for r in self.books.receipts:
             level = logging.DEBUG if r.verdict is Verdict.SKIPPED else logging.INFO  # there may be hundreds
             log.log(level, "Round %d, UID %d: weight %.3f, %s: %s", r.round, r.uid, r.weight, r.verdict, r.reason)
 
-    def _written(self, entries: Sequence[Entry], judgement: Judgement, tally: Tally) -> Books:
+    def _count(self, entries: Sequence[Entry], judgement: Judgement, tally: Tally) -> None:
+        if self._unlogged:
+            self._log(logged=last_lines(self._scores.path))
         sign = self._node.wallet.sign
         shares = judgement.standings.shares([entry.miner for entry in entries])
         receipts = [receipt_for(entry, judgement, tally, shares[entry.miner.uid]).signed(sign) for entry in entries]
-        tally = tally.model_copy(update={"receipts": {receipt.uid: receipt.digest for receipt in receipts}})
-        books = Books(standings=judgement.standings, tally=tally.signed(sign), receipts=receipts)
+        tally = tally.model_copy(update={"receipts": {r.uid: r.digest for r in receipts}}).signed(sign)
+        books = Books(standings=judgement.standings, tally=tally, receipts=receipts)
+        self._sign_opening(tally)
         write_atomically(self._path, books.encode())
-        return books
+        self.books = books
+        self._opened = True
+        self._try_to_log(logged=())
 
-    def _show(self, logged: Container[bytes]) -> None:
-        """Log and serve the books' receipts. After a restart, some or all are `logged` already."""
+    def _sign_opening(self, tally: Tally) -> None:
+        """After each start, as the file may have been removed or restored. And now and then, for when logs are cut."""
+        held = self.books.standings
+        standings = held if held.run == tally.run else Standings(run=tally.run)
+        if not self._opened or not standings.counted % OPENING_ROUNDS:
+            opening = Opening(signer=tally.signer, round=tally.round, tally=tally.digest, standings=standings)
+            line = opening.signed(self._node.wallet.sign).encode()
+            Log(self._node.folder / OPENINGS_FILE).append([line], durably=True)
+
+    def _log(self, logged: Container[bytes]) -> None:
+        """Keep the books' tally and receipts, of which some or all may be `logged` already. Raises OSError."""
+        if self.books.tally is not None:
+            self._node.blobs.put(self.books.tally.encode(), PUBLIC)
+            lines = (receipt.encode() for receipt in self.books.receipts)
+            self._scores.append([line for line in lines if line not in logged], durably=True)
+        self._unlogged = False
+
+    def _try_to_log(self, logged: Container[bytes]) -> None:
+        try:
+            self._log(logged)
+        except OSError as error:
+            self._unlogged = True
+            log.warning("Could not write to %s: %s. It is tried again next round.", self._scores.path, error.strerror)
+
+    def _serve(self) -> None:
         node = self._node
         books = self.books
         if books.tally is None:
             return
-        node.publish([node.blobs.put(books.tally.encode(), PUBLIC)])
-        lines = [receipt.encode() for receipt in books.receipts]
-        append_lines(node.folder / SCORES_FILE, [line for line in lines if line not in logged])
+        if not self._unlogged:
+            node.publish([books.tally.digest])
         node.server.forget_receipts(up_to=books.tally.round - RECEIPT_ROUNDS)
         for receipt in books.receipts:
             node.server.offer_receipt(receipt, receipt.as_version_1(node.wallet.sign))

@@ -15,9 +15,10 @@ from template.data.dataset import Dataset
 from template.data.finding import find_data
 from template.errors import WaggleError
 from template.files import sole_use
+from template.report.archive import archiving
 from template.report.journal import write_event
 from template.report.logs import start_logging
-from template.settings import Compute
+from template.settings import KEEP_LOGS_MB, Compute
 from template.spec import Spec
 from template.storage.blobs import Blobs
 from template.storage.checkpoints import About, Checkpoints, read_about, read_group
@@ -119,7 +120,7 @@ def train_solo(
     """In another program's process, it leaves that program's logging as it is."""
     dataset = Dataset.open(find_data(spec, data, folder / "data"))
     spec = pin(spec, dataset)
-    with sole_use(folder):
+    with sole_use(folder), archiving(folder, KEEP_LOGS_MB << 20):
         if own_process:
             start_logging(folder)
         Solo(folder, spec, dataset, compute).run(rounds, stopped)

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import jinja2
 
-from template.data.prepare.sources import BadRecord, check_text
+from template.data.prepare.sources import MAX_RECORD, BadRecord, check_text
 from template.data.tokenizers import Tokenizer
 from template.errors import WaggleError, suggest
 
@@ -41,6 +41,8 @@ def field_text(record: Any, path: str) -> str:
         keys = list(record) if isinstance(record, Mapping) else []
         hint = f" ({suggest(path, keys)})" if keys and path.partition(".")[0] not in keys else ""
         raise BadRecord(f"it has no value for the field {path!r}{hint}")
+    if isinstance(value, bytes | str) and len(value) > MAX_RECORD:  # which only Parquet lets through
+        raise BadRecord(f"its field {path!r} is over {MAX_RECORD >> 20} Mi characters")
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")
     if isinstance(value, bool | list | dict):

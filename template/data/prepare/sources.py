@@ -19,8 +19,10 @@ from template.data.hub import hub_errors
 from template.errors import WaggleError
 
 HUB = "hf://"
-MAX_RECORD = 16 << 20  # characters in one line of JSONL
+MAX_RECORD = 16 << 20  # characters in one record
+MAX_DEPTH = 500  # of lists and objects within each other
 CHUNK = 1 << 16  # characters of running text that are tokenized at a time
+NESTING = {"start_array": 1, "start_map": 1, "end_array": -1, "end_map": -1}
 RECORD_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".parquet": "parquet"}
 
 
@@ -71,6 +73,16 @@ def find_sources(names: Sequence[str], *, records_only: bool) -> list[Source]:
             raise WaggleError(f"{name} does not exist, or holds no data. Name a file, a folder or hf://datasets/….")
         sources += found
     return sources
+
+
+def _shallow(events: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """The parser keeps a path for each level, so its memory grows as the square of the depth."""
+    depth = 0
+    for event in events:
+        depth += NESTING.get(event[0], 0)
+        if depth > MAX_DEPTH:
+            raise BadRecord(f"it is nested over {MAX_DEPTH} deep")
+        yield event
 
 
 class Reader:
@@ -140,10 +152,25 @@ class Reader:
 
     def _json(self) -> Iterator[Any]:
         """The items of a list, or else each top-level value."""
-        as_utf8 = SimpleNamespace(read=lambda size: self._text.read(size).encode())
-        events = ijson.parse(as_utf8, multiple_values=True)
+        pending = 0  # characters that have been read since the last record ended
+
+        def read(size: int) -> bytes:
+            """The parser starts a long string again with each piece that it is given, so the pieces grow."""
+            nonlocal pending
+            if pending > MAX_RECORD:
+                raise WaggleError(
+                    f"{self.where} is over {MAX_RECORD >> 20} Mi characters. "
+                    "Make the file one list of smaller records, with no object around the list."
+                )
+            text = self._text.read(size and max(size, min(pending // 4, 1 << 20)))
+            pending += len(text)
+            return text.encode()
+
+        events = _shallow(ijson.basic_parse(SimpleNamespace(read=read), multiple_values=True))
         first = next(events)
-        yield from ijson.items(chain([first], events), "item" if first[1] == "start_array" else "")
+        for record in ijson.items(ijson.parse(chain([first], events)), "item" if first[0] == "start_array" else ""):
+            pending = 0
+            yield record
 
     def _parquet(self) -> Iterator[Any]:
         import pyarrow.parquet

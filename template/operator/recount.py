@@ -1,0 +1,150 @@
+"""Working out a validator's standings again, from its receipts and the openings that it signed."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from template.incentive.signals import Estimate, Signals
+from template.incentive.standings import Opening, Standings, evidence_of
+from template.metagraph import Neuron
+from template.operator.papers import is_signed
+from template.protocol import Receipt, Tally, Verdict
+from template.report.journal import OPENINGS_FILE, messages_in
+from template.report.segments import Log, Position
+
+Receipts = Mapping[int, Receipt]  # one round's, by UID
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Something in a validator's folder that does not hold up."""
+
+    round: int
+    uid: int | None
+    what: str
+
+    def __str__(self) -> str:
+        return f"Round {self.round}{'' if self.uid is None else f', UID {self.uid}'}: {self.what}"
+
+
+@dataclass(frozen=True)
+class FreshStart:
+    """A round that a validator counted without all the evidence that came before it."""
+
+    round: int
+    restored: int | None = None  # the round whose standings it went back to, unless it had none
+
+    def __str__(self) -> str:
+        held = "no standings" if self.restored is None else f"the standings of round {self.restored}"
+        return f"Round {self.round}: the validator signed a fresh start, with {held}"
+
+
+def signals_of(receipt: Receipt) -> Signals | None:
+    work = None if receipt.work is None else Estimate(receipt.work, receipt.work_error or 0)
+    if receipt.gain is None:
+        return None
+    return Signals(Estimate(receipt.gain, receipt.gain_error or 0), work, receipt.precision or "fp32")
+
+
+def miners_of(receipts: Receipts) -> list[Neuron]:
+    return [Neuron(receipt.uid, receipt.hotkey, receipt.registered_at) for receipt in receipts.values()]
+
+
+def _alike(one: Standings, other: Standings) -> bool:
+    """But for the last bits, in which two machines' arithmetic may differ."""
+
+    def shape(standings: Standings) -> dict[str, int]:
+        return {key: len(standing.rounds) for key, standing in standings.miners.items()}
+
+    def figures(standings: Standings) -> Iterator[float]:
+        for key in sorted(standings.miners):
+            for evidence in standings.miners[key].rounds:
+                yield from (evidence.gain, evidence.work, evidence.error, evidence.weight)
+
+    pairs = zip(figures(one), figures(other), strict=True)
+    return shape(one) == shape(other) and all(math.isclose(a, b, abs_tol=1e-9) for a, b in pairs)
+
+
+class _OpeningNote(NamedTuple):
+    start: Position
+    after: int | None  # the last round that its standings count
+
+
+class Recount:
+    """It takes a run's rounds in order. Once it has missed one, it knows no standings until the next opening."""
+
+    def __init__(self, folder: Path, run: str, signer: str, tallies: Mapping[int, str], first_step: float) -> None:
+        """`tallies` has their digests, by round. Up to round `first_step`, the run has no past to leave behind."""
+        self._log = Log(folder / OPENINGS_FILE)
+        self._run = run
+        self._first_step = first_step
+        self._openings: dict[int, _OpeningNote] = {}  # by round
+        for block in self._log.forwards():
+            for opening in messages_in(block, Opening):
+                if tallies.get(opening.round) == opening.tally and is_signed(opening, signer):
+                    after = opening.standings.round if opening.standings.counted else None
+                    self._openings[opening.round] = _OpeningNote(block.start, after)
+        self._tallies = tallies
+        self._previous = dict(zip(sorted(tallies), [None, *sorted(tallies)], strict=False))
+        self._gone_back_to: dict[int | None, Standings | None] = {
+            note.after: None for number, note in self._openings.items() if note.after != self._previous[number]
+        }
+        self._standings: Standings | None = Standings(run=run)
+        self.unchecked: list[int] = []  # the rounds whose weights it could not work out
+
+    @property
+    def began_empty(self) -> bool:
+        """Whether the validator has signed that it had no standings before its first tally."""
+        note = self._openings.get(min(self._tallies))
+        return note is not None and note.after is None
+
+    @property
+    def fresh_starts(self) -> list[FreshStart]:
+        return [
+            FreshStart(number, note.after)
+            for number, note in sorted(self._openings.items())
+            if note.after != self._previous[number] or (note.after is None and number > self._first_step)
+        ]
+
+    def miss_a_round(self) -> None:
+        self._standings = None
+
+    def _stated(self, number: int) -> Standings | None:
+        note = self._openings.get(number)
+        if note is None or (block := self._log.block_at(note.start)) is None:
+            return None
+        openings = messages_in(block, Opening, re.compile(self._tallies[number].encode()))
+        return next((opening.standings for opening in openings if opening.round == number), None)
+
+    def _open(self, number: int) -> Iterator[Fault]:
+        """Stated standings are taken on trust only where the receipts that led to them are no longer kept."""
+        if (stated := self._stated(number)) is None:
+            return
+        if not stated.counted:
+            self._standings = Standings(run=self._run)
+            return
+        goes_on = stated.round == self._previous[number]
+        found = self._standings if goes_on else self._gone_back_to[stated.round]
+        counted_before = stated.round in self._tallies and stated.round < number
+        if not counted_before or (found is not None and not _alike(stated, found)):
+            yield Fault(number, None, "the standings that it began with do not follow from its receipts")
+        self._standings = found or stated
+
+    def check(self, tally: Tally, receipts: Receipts, window: int) -> Iterator[Fault]:
+        yield from self._open(tally.round)
+        if (before := self._standings) is None:
+            self.unchecked.append(tally.round)
+            return
+        miners = miners_of(receipts)
+        signals = {uid: stated for uid, receipt in receipts.items() if (stated := signals_of(receipt))}
+        evidence = evidence_of(signals, Estimate(*tally.reference_gain), before.shares(miners))
+        skipped = {uid for uid, receipt in receipts.items() if receipt.verdict is Verdict.SKIPPED}
+        self._standings = before.after(tally.round, miners, evidence, window, skipped)
+        if tally.round in self._gone_back_to:
+            self._gone_back_to[tally.round] = self._standings
+        for uid, share in self._standings.shares(miners).items():
+            if not math.isclose(share, receipts[uid].weight, abs_tol=1e-9):
+                yield Fault(tally.round, uid, f"its weight is {receipts[uid].weight:.6f}; the signals give {share:.6f}")
