@@ -6,7 +6,7 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 from typer.testing import CliRunner
 
-from benchmarks import bars, capacity, cheats
+from benchmarks import bars, capacity, cheats, logs
 from benchmarks.__main__ import app
 from benchmarks.allreduce import _spec
 from benchmarks.exchange import Exchange
@@ -70,6 +70,12 @@ async def test_a_wrong_average_from_hivemind_is_run_again_and_never_timed(monkey
     with pytest.raises(AssertionError, match="wrong again and again"):
         await measure_stock(miners=2, size=1 << 20, repeats=1)
     assert called.count("step") == 2 * 2
+
+
+@pytest.mark.long
+async def test_every_command_gives_the_right_rounds_of_a_made_up_history(tmp_path):
+    figures = await logs.measure(tmp_path, miners=4, rounds=20)
+    assert not bars.LOGS.failures(figures, check=False) and figures["rounds_kept"] == 20
 
 
 RIGHT = {

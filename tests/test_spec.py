@@ -31,6 +31,7 @@ def test_an_ordinary_file_reads_as_the_clean_one(tmp_path, spec):
     [
         ("steps = 12", "stpes = 12", "inner: there is no field 'stpes'. Did you mean steps"),
         ("steps = 12", "steps = 0", "inner.steps"),
+        ("num_hidden_layers = 2", "num_hidden_layers = 1000000", "at most 1024 layers"),
         ("lr = 8e-3", "lr = nan", "inner.lr"),
         ("max_batch = 16", "max_batch = 4", "Raise max_batch"),
         ("part_size = 8192", "update = { bits = 3 }", "no 3-bit form"),

@@ -51,3 +51,11 @@ def test_a_folder_with_receipts_of_version_2_and_only_anchors_passes_its_audit(t
     receipts = list(read_receipts(folder))
     assert {(receipt.version, receipt.precision) for receipt in receipts} == {(2, "fp16"), (2, "fp32")}
     assert list(Books.decode((folder / "standings.json").read_bytes()).receipts) == receipts[-2:]
+
+
+def test_a_folder_with_compressed_logs_and_a_signed_fresh_start_passes_its_audit():
+    folder = STORED.with_name("0.2.0") / "restarted-validator"
+    audit = Audit(folder, STORED / "shards", Compute.parse([]))
+    assert not [*audit.check_seals(), *(fault for number in audit.rounds for fault in audit.check_round(number))]
+    assert audit.rounds == [1, 2, 3, 4, 5, 6] and [start.round for start in audit.fresh_starts] == [4]
+    assert len(list(read_receipts(folder))) == 6 * 5 and len(read_events(folder, "round")) == 6

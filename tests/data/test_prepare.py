@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+import sqlite3
 import tracemalloc
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +18,8 @@ from template.data.prepare.records import Template
 from template.data.prepare.rows import answer_row
 from template.data.shards import CUT, STARTS, TRAINED
 from template.data.tokenizers import Pretrained, stored_tokenizer
-from template.errors import WaggleError
+from template.errors import Setback, WaggleError
+from tests.disk import no_room_beyond
 from tests.kit import succeeded, waggle
 
 TEXT = "".join(f"line {number:06d} é\n" for number in range(6000))  # 15 bytes a line
@@ -169,6 +171,44 @@ def test_memory_stays_flat_at_ten_times_the_input(name):
 def test_bad_input_is_located_and_leaves_nothing_behind(run, name, content, recipe, message):
     with pytest.raises(WaggleError, match=message):
         run(name, content, **recipe)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("in.json", lambda: json.dumps([{"text": "a"}, {"text": "x" * 10**7}]), "record 2 is over"),
+        ("in.json", lambda: json.dumps({"data": [{"text": "x" * 100}] * 10**5}), "no object around the list"),
+        ("in.json", lambda: "[" * 10**4, "record 1: it is nested over"),
+    ],
+    ids=["string", "wrapped", "nested"],
+)
+def test_a_huge_record_is_refused_before_it_is_read_whole(monkeypatch, name, content, message):
+    monkeypatch.setattr("template.data.prepare.sources.MAX_RECORD", 200_000)
+    Path(name).write_text(content())
+    tracemalloc.start()
+    with pytest.raises(WaggleError, match=message):
+        prepare([name], Path("out"), Recipe())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5e6
+
+
+def test_the_limit_on_a_record_is_none_on_the_file_and_holds_for_parquet(run, monkeypatch):
+    for module in ("sources", "records"):
+        monkeypatch.setattr(f"template.data.prepare.{module}.MAX_RECORD", 100_000)
+    assert run("in.json", json.dumps([{"text": "ab", "unused": "x" * 90_000}] * 99))[1].records == 99
+    with pytest.raises(WaggleError, match="record 1: its field 'text' is over"):
+        run("in.parquet", parquet([{"text": "x" * 100_001}]))
+
+
+@pytest.mark.parametrize("failing", ["the scratch table", "a shard"])
+def test_a_full_disk_is_a_setback_and_leaves_nothing_behind(monkeypatch, failing):
+    Path("in.txt").write_text(TEXT * 6)
+    if failing == "a shard":
+        monkeypatch.setattr("sqlite3.connect", lambda _, connect=sqlite3.connect: connect(":memory:"))
+    with no_room_beyond(50_000), pytest.raises(Setback, match=r"Could not write out: .* Free some space"):
+        prepare(["in.txt"], Path("out"), Recipe())
+    assert [path.name for path in Path().iterdir()] == ["in.txt"]
 
 
 def test_broken_records_can_be_skipped_and_are_counted(run):

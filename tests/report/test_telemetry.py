@@ -26,6 +26,27 @@ def test_tensorboard_reads_what_was_written(tmp_path):
     assert [(scalar.step, scalar.value) for scalar in scalars] == [(1, 3.625), (2, 1.8125)]
 
 
+def test_tensorboards_oldest_files_go_and_no_one_elses(tmp_path, monkeypatch):
+    monkeypatch.setattr("template.report.trackers.BOARD_ROUNDS", 1)
+    (tmp_path / "board").mkdir()
+    for name in ("theirs", "old.waggle"):
+        with (tmp_path / "board" / name).open("wb") as file:
+            file.truncate(17 << 20)
+    report(tmp_path, "--tensorboard.dir=board", "--logging.keep_mb=16")
+    names = {path.name for path in (tmp_path / "board").iterdir()}
+    assert len(names) == 3 and "theirs" in names and "old.waggle" not in names
+    assert [scalar.step for scalar in EventAccumulator("board").Reload().Scalars("train_loss")] == [1, 2]
+
+
+def test_a_running_neuron_keeps_its_logs_within_its_setting(tmp_path):
+    (tmp_path / "logs").mkdir()
+    for number in (2, 3, 4):
+        with (tmp_path / f"logs/neuron-{number:08d}.log.gz").open("wb") as file:
+            file.truncate(7 << 20)
+    report(tmp_path, "--logging.keep_mb=16")
+    assert sorted(path.name[:15] for path in (tmp_path / "logs").iterdir()) == ["neuron-00000003", "neuron-00000004"]
+
+
 @pytest.fixture
 def wandb_home(tmp_path, monkeypatch):
     for kind in ("CONFIG", "CACHE", "DATA"):

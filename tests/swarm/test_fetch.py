@@ -212,3 +212,15 @@ async def test_a_validator_of_the_first_release_is_asked_again_for_the_receipt_t
 
     validator.server.answer, validator.server.receipts = as_it_did, {(1, 2): line}
     assert (await me.swarm.receipt(validator.peer, 1, 2, 30)).encode() == line
+
+
+async def test_peer_ids_that_are_no_longer_asked_are_forgotten(start_host, monkeypatch):
+    monkeypatch.setattr("template.swarm.link.IDLE_SECONDS", 0)
+    host, other = await start_host(1), await start_host(2)
+    link = host.swarm.link
+    assert await host.swarm.greet(other.peer) and other.peer.peer_id in link._connected
+    await until(lambda: not link._idle[other.peer.peer_id])
+    for _ in range(2):  # rounds
+        link.take_traffic()
+    assert not (link._connected or link._idle or link._reading)
+    assert await host.swarm.greet(other.peer)

@@ -50,3 +50,13 @@ def test_whatever_went_before_each_part_has_one_reducer_and_none_is_overloaded(r
         assert sorted(index for mine in found for index in mine) == list(range(parts))
         shortest = sorted([0, *(count / rate for rate in rates.values() for count in range(1, parts + 1))])[parts]
         assert max(len(mine) / rate for mine, rate in zip(found, rates.values(), strict=True)) <= shortest * 1.1001
+
+
+def test_a_peer_is_not_benched_for_thousands_of_rounds_when_the_count_begins_again():
+    conduct, peer = Conduct(), Peer(uid=1, peer_id=PEER_ID)
+    conduct.begin_round(9000)
+    conduct.failed(peer, "failed", lied=False)
+    conduct.begin_round(9001)
+    assert conduct.benched(peer)
+    conduct.begin_round(1)
+    assert not conduct.benched(peer)
