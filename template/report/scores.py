@@ -54,16 +54,16 @@ def write_json(receipts: Iterable[Receipt], out: TextIO) -> None:
     out.write("]\n")
 
 
-def _cell(value: object) -> object:
+def _cell(text: str) -> str:
     """A spreadsheet would run text that starts like a formula."""
-    if not isinstance(value, str):
-        return value
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + as_text(value)
+    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + as_text(text)
 
 
 def write_csv(receipts: Iterable[Receipt], out: TextIO, *, header: bool) -> None:
+    """The reason is the one field that can hold any text."""
     writer = csv.writer(out)
+    names = list(Receipt.model_fields)
     if header:
-        writer.writerow(Receipt.model_fields)
-    for fields in (receipt.model_dump(mode="json") for receipt in receipts):
-        writer.writerow(_cell(fields.get(name)) for name in Receipt.model_fields)
+        writer.writerow(names)
+    for receipt in receipts:
+        writer.writerow([_cell(receipt.reason) if name == "reason" else getattr(receipt, name) for name in names])

@@ -8,8 +8,9 @@ import pytest
 
 from template.operator.audit import Audit
 from template.operator.owner import sign_ending
+from template.protocol import Request
 from template.settings import Compute
-from tests.kit import succeeded, waggle
+from tests.kit import PEER_ID, succeeded, waggle
 
 
 def gauge(net, uid, name):
@@ -24,7 +25,8 @@ async def test_an_ended_run_is_said_to_have_ended_and_shows_no_old_share(net, qu
     await net.begin(quick_spec, dataset, [1, 3], rounds=10**6)
     await net.until(lambda: gauge(net, 3, "weight"))
     assert gauge(net, 3, "run_ended") == 0
-    net.nodes[1].server.take_charter(sign_ending(net.head(1).run.charter, net.wallets[0], 0).encode())
+    ending = sign_ending(net.head(1).run.charter, net.wallets[0], 0)
+    await net.nodes[1].server.answer(PEER_ID, Request(charter=ending.encode().decode()))
     await net.until(lambda: gauge(net, 3, "run_ended") and list(net.rounds(1).values())[-1]["run_ended"])
     net.local.hurries = False
     assert (gauge(net, 3, "weight"), gauge(net, 3, "train_loss")) == (0, None) and "the run has ended" in caplog.text
