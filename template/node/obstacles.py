@@ -27,6 +27,7 @@ class Cause(StrEnum):
     JOINING = "joining"
     NO_SEAL = "no-seal"
     PLAYING = "playing"
+    RELEASE = "release"
     STAKE = "stake"
     WEIGHTS = "weights"
 

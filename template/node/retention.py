@@ -15,6 +15,7 @@ from template.node.head import Head
 from template.protocol import Seal
 from template.storage.blobs import round_shelf, step_shelf
 from template.storage.checkpoints import About, Checkpoints
+from template.storage.history import forget_old_rounds
 
 if TYPE_CHECKING:  # it brings in the SDK and hivemind, which the GPU benchmark does without
     from template.node.node import Node
@@ -89,7 +90,10 @@ class Retention:
                 self._run = head.seal.run
 
     async def sweep(self, head: Head, playing: int) -> None:
-        """Drop what rounds with no seal have left: their updates, and the averages that this node proposed."""
+        """Drop what rounds with no seal have left: their updates, and the averages that this node proposed.
+
+        Drop the oldest seals and tallies too.
+        """
         blobs = self._node.blobs
         oldest = max(0, playing + 1 - self._node.settings.keep_rounds)
         newest = max(playing, head.seal.round)
@@ -102,6 +106,8 @@ class Retention:
 
         await asyncio.to_thread(blobs.drop, "round", is_stale)
         await asyncio.to_thread(blobs.drop, "step", came_to_nothing)
+        needed = step_rounds(head.run.spec, self._node.settings.keep_rounds)
+        await asyncio.to_thread(forget_old_rounds, blobs, head.seal.round, needed)
 
     async def anchor(self, head: Head) -> None:
         digests = await asyncio.to_thread(store_state, self._node.blobs, head.state, step_shelf(head.seal.round))

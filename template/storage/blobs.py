@@ -14,7 +14,7 @@ from template.errors import Setback
 from template.files import flush, write_atomically, write_quickly
 from template.protocol import digest_of
 
-PUBLIC = "public"  # charters, seals and tallies: served to anyone, and kept
+PUBLIC = "public"  # charters, seals and tallies: served to anyone
 KEPT = "kept"  # held-out shards and the tokenizer
 DATA = "data"  # training shards that were fetched: a cache, from which the least recently used go first
 
@@ -150,8 +150,11 @@ class Blobs:
             self._cached[path] = size
             while len(self._cached) > 1 and sum(self._cached.values()) > self._cache_bytes:
                 (oldest, _) = self._cached.popitem(last=False)
-                self._forget(oldest)
-                oldest.unlink(missing_ok=True)
+                self.remove(oldest)
+
+    def remove(self, path: Path) -> None:
+        self._forget(path)
+        path.unlink(missing_ok=True)
 
     def find(self, digest: str) -> bytes | None:
         """The blob, or None if it is not here or was damaged on disk."""

@@ -70,6 +70,7 @@ class Offers:
         if self._charter is None or charter.supersedes(self._charter, self._metagraph.owner):
             self._charter = charter
             self.since = self._metagraph.block
+            node.obstacles.clear(Cause.RELEASE)
             log.info("The owner's latest charter is %s, from round %d", charter.digest[:12], charter.from_round)
             with surviving("store that charter"):
                 write_atomically(self._path, charter.encode())
@@ -86,7 +87,7 @@ class Offers:
             if not self._take(data):
                 raise BadMessage("it holds a charter that was signed later")
         except TooOld as error:
-            node.obstacles.note(Cause.CHARTER, str(error))
+            node.obstacles.note(Cause.RELEASE, str(error))
             raise BadMessage(str(error)) from error
 
     def pass_on(self) -> None:

@@ -37,9 +37,9 @@ def toy_spec(data: str) -> Spec:
     )
 
 
-def write_toy_data(folder: Path) -> DataIndex:
+def write_toy_data(folder: Path, seed: int = 0) -> DataIndex:
     """Each token is the last one plus one or two."""
-    draw = np.random.default_rng(0)
+    draw = np.random.default_rng(seed)
     flags = np.array([STARTS, *[TRAINED] * (LENGTH - 1)], np.uint8)
     shards = []
     (folder / SHARD_FOLDER).mkdir(parents=True)
