@@ -96,7 +96,8 @@ def chaos(
     if simulated or without:
         from benchmarks.chaos import simulated as simulation
 
-        return conclude(simulation.survive(seed, faults, dir, without), bars.SIMULATED_CHAOS, as_json, check)
+        conclude(simulation.survive(seed, faults, dir, without), bars.SIMULATED_CHAOS, as_json, check)
+        return
     from benchmarks.chaos import survive
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -46,12 +46,12 @@ class Story(logging.Handler):
         return [self.world[name] for name in names] or self.world.members
 
     async def start(self, *names):
+        for member in self._members(names):
+            self.watch.start_over(member)
         await together(map(self.world.start, self._members(names)))
 
     async def kill(self, *names):
         await self.world.kill(self._members(names))
-        for member in self._members(names):
-            self.watch.start_over(member)
 
     async def begin(self):
         await self.start()

@@ -158,9 +158,7 @@ def audit(
         for line in (*faults, *audit.fresh_starts):
             print(line)
         if audit.removed:
-            print(
-                f"Not checked, as the folder no longer has their tallies or receipts: rounds {_spans(audit.removed, audit.rounds)}"
-            )
+            print(f"Not checked, for want of old tallies or receipts: rounds {_spans(audit.removed, audit.rounds)}")
         if audit.unweighed:
             print(f"Their weights build on those, and were not checked: rounds {_spans(audit.unweighed, audit.rounds)}")
         checked = len(audit.rounds) - len(audit.removed)

@@ -144,4 +144,4 @@ async def test_the_owner_chooses_what_becomes_of_weight_that_no_one_has_earned(s
     for choice, paid in (("burn", {0}), ("share", {2, 3})):
         await story.offer(story.owner.sign(story.spec.changed(scoring={"unearned": choice}), amends=run, ends=True))
         await story.rounds(8)
-        assert {uid for uid, _ in story.ledger.timelocked[-1].weights} == paid
+        assert set(story.ledger.timelocked[-1].plain["dests"]) == paid

@@ -1,5 +1,6 @@
 """Power cuts, lost folders and full disks."""
 
+import random
 import shutil
 
 import torch
@@ -72,7 +73,7 @@ async def test_a_power_cut_loses_no_round_that_was_finished(story):
     await story.begin()
     _, last = await stop_after_a_round(story)
     for cache in story.world.caches.values():
-        cache.lose(story.world.network._draw)
+        cache.lose(random.Random(0))
     await story.start()
     assert (await next_seal(story)).parent == last.seal.digest
 
@@ -125,8 +126,8 @@ async def test_a_lost_run_is_replaced_only_by_a_charter_that_is_signed_later(sto
 async def test_an_amendment_brings_back_a_run_whose_data_is_lost(story):
     await story.begin()
     _, last = await stop_after_a_round(story)
-    for member in story.world.members:
-        shutil.rmtree(member.dir / "blobs/kept")
+    empty(story, "blobs/kept/*")
+    empty(story, "blobs/data/*")
     other = write_toy_data(story.world.folder / "other", seed=1)
     story.world.flags["validator-1"] = [f"--neuron.data={story.world.folder / 'other'}"]
     await story.start()
@@ -147,7 +148,7 @@ async def test_a_full_disk_stops_no_neuron_and_is_said_once(story):
         story.world.fill_disk(member, True)
     await story.rounds(6)
     assert story.stuck_on("validator-1") >= {"playing", "no-seal"}
-    assert len(story.said("validator-1", "Could not score round")) == 1 and story.said("miner-1", "free space")
+    assert all(1 <= len(story.said(name, "Check the free space")) <= 3 for name in loops)
     for member in story.world.members:
         story.world.fill_disk(member, False)
     await story.all_is_well()

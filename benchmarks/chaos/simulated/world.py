@@ -65,7 +65,7 @@ def _parsed(*flags: str) -> Settings:
 
 
 class World(Stage):
-    """Validators come first, in order of stake. Each is given the charter and the data, unless `flags` says otherwise."""
+    """Validators come first, in order of stake. Their `flags` give them the charter and the data."""
 
     def __init__(self, folder: Path, draw: random.Random, validators: int, miners: int) -> None:
         self.folder = folder
@@ -146,10 +146,10 @@ class World(Stage):
                     self.nodes[member.name] = node
                     loop = await (ValidatorLoop.joined if member.role == "validator" else MinerLoop.joined)(node)
                     self.loops[member.name] = loop
-                    return await loop.run()
+                    await loop.run()
             except (Setback, OSError) as error:  # for which a neuron exits with 1
                 logging.getLogger(__name__).warning("Exit 1: %s", error)
-            except Exception:
+            except Exception:  # noqa: BLE001 - any other is a crash, which is counted
                 if not machine.is_dead:
                     self.crashes.append(f"{member.name}: {traceback.format_exc()}")
             self.loops.pop(member.name, None)
