@@ -59,7 +59,7 @@ class Watch:
     def start_over(self, member: Member) -> None:
         """Its events may have been cut short."""
         path = member.dir / EVENTS_FILE
-        self._read[member.name] = path.stat().st_size if path.exists() else 0
+        self._read[member.name] = path.read_bytes().rfind(b"\n") + 1 if path.exists() else 0
 
     def _look(self, _: bool) -> None:
         for member in self._stage.members:

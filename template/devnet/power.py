@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 from template.protocol import digest_of
 
@@ -63,9 +64,9 @@ def _run_noting_flushes() -> None:
         fsync(handle)
         cache.note_flush(handle)
 
-    os.fsync = noted  # type: ignore[assignment]
     del sys.argv[0]
-    runpy.run_module(sys.argv[0], run_name="__main__")
+    with patch("os.fsync", noted):
+        runpy.run_module(sys.argv[0], run_name="__main__")
 
 
 if __name__ == "__main__":

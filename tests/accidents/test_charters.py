@@ -1,6 +1,7 @@
 """Charters that come at awkward moments, owners who change, and what becomes of a run's weights."""
 
 import json
+import re
 import shutil
 from unittest.mock import patch
 
@@ -144,4 +145,4 @@ async def test_the_owner_chooses_what_becomes_of_weight_that_no_one_has_earned(s
     for choice, paid in (("burn", {0}), ("share", {2, 3})):
         await story.offer(story.owner.sign(story.spec.changed(scoring={"unearned": choice}), amends=run, ends=True))
         await story.rounds(8)
-        assert set(story.ledger.timelocked[-1].plain["dests"]) == paid
+        assert set(map(int, re.findall(r"UID (\d+)", story.said("validator-1", "Weights committed")[-1]))) == paid

@@ -2,12 +2,17 @@
 
 import random
 import shutil
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 
-from benchmarks.chaos.simulated.toy import write_toy_data
+from benchmarks.chaos.simulated.toy import ToyLearner, write_toy_data
 from template.devnet.faults import Point
+from template.node.anchors import step_rounds
 from template.node.bookmark import HEAD_FILE
+from template.operator.audit import Audit
+from template.settings import Compute
 from template.storage.blobs import round_shelf, step_shelf
 from template.storage.checkpoints import Checkpoints, read_about
 from tests.simulated import simulated
@@ -181,3 +186,17 @@ async def test_rounds_with_no_seal_leave_nothing_behind(story):
     assert len(story.said("miner-1", "has no seal")) == len(story.said("validator-1", "lost its validator permit")) == 1
     story.stake("validator-1", 50)
     await story.all_is_well()
+
+
+@simulated()
+async def test_old_seals_and_tallies_are_dropped_and_an_audit_accuses_no_one_of_it(story):
+    with patch.multiple("template.storage.history", HISTORY_ROUNDS=1, STRIDE=5, time=SimpleNamespace(time=lambda: 0)):
+        await story.begin()
+        await story.rounds(30)
+    folder = story.world["validator-1"].dir
+    assert len(list((folder / "blobs/public").iterdir())) <= 2 + 2 * (step_rounds(story.spec, 3) + 5 + 1)
+    await story.kill()
+    with patch("template.operator.audit.Learner", ToyLearner):
+        audit = Audit(folder, None, Compute.parse([]))
+        assert not [*audit.check_seals(), *(fault for number in audit.rounds for fault in audit.check_round(number))]
+    assert audit.removed == list(range(1, 15)) and audit.measured

@@ -2,14 +2,23 @@
 
 import asyncio
 import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
+from template.data.prepare.pipeline import Recipe, prepare
+from template.devnet.processes import reserved_port
 from template.errors import BadMessage
 from template.node.charter import TooOld, checked_charter
 from template.operator.owner import sign_charter
+from template.settings import Compute
 from template.storage.checkpoints import Checkpoints, read_about, read_group
+from template.workbench.saved import Saved
 from tests.kit import TINY_SPEC, succeeded, waggle
 
 
@@ -43,10 +52,48 @@ async def test_a_run_is_amended_ended_and_followed_by_one_from_its_weights(
     )
     await owner("start", "next.toml", "--data", data_folder, "--from-state", "latest")
     await net.until(lambda: miner.receipts[-1].run != first)
+    (kept,) = (net.folder / "w3/runs").iterdir()
+    assert torch.equal(Saved.open(kept, Compute.parse([])).learner.weights(), ended)
     start = next(path for path in Checkpoints(net.folder / "w1").saved() if read_about(path).spec.name == "next")
     assert torch.equal(miner.follower.head.run.learner.flat(read_group(start, "weights")), ended)
     both = net.rounds(1).keys() & net.rounds(3).keys()
     assert all(net.rounds(1)[number]["state_hash"] == net.rounds(3)[number]["state_hash"] for number in both)
+
+
+@pytest.mark.long
+async def test_the_owner_is_asked_first_and_told_if_a_charter_cannot_take_effect(
+    net, quick_spec, dataset, data_folder, spec_file, wallet_folder
+):
+    await net.begin(quick_spec, dataset, [1], rounds=10**6)
+    net.local.hurries = False
+    account = ["--netuid", 1, "--wallet.path", wallet_folder, "--wallet.name", "w0"]
+    start = ["run", "start", spec_file, *account, "--subtensor.chain_endpoint", net.local.endpoint, "--out", "new.json"]
+    prepare([Path(__file__), Path(pty.__file__), Path(subprocess.__file__)], Path("other"), Recipe(max_length=32))
+
+    async def refused(words, *flags):
+        done = await asyncio.to_thread(waggle, *start, *flags)
+        assert done.returncode and words in done.stderr and "took it" not in done.stdout
+
+    await refused("No validator that is up has the data", "--data", "other")
+    await refused("No node serves the state", "--data", data_folder, "--from-state", "ab" * 32)
+    with reserved_port() as closed:
+        await refused("is not at --data-url", "--data", "other", "--data-url", f"http://127.0.0.1:{closed}/data")
+    ledger = net.local.ledger
+    usual = ledger.rules
+    ledger.rules = usual.model_copy(update={"tempo": 5000})
+    await refused("too short for the subnet's tempo", "--data", data_folder)
+    ledger.rules = usual
+
+    def at_a_terminal(answer):
+        keyboard, terminal = pty.openpty()
+        os.write(keyboard, answer)
+        command = [sys.executable, "-m", "template.cli", *map(str, start), "--data", data_folder]
+        return subprocess.run(command, stdin=terminal, capture_output=True, text=True, timeout=200)
+
+    declined = await asyncio.to_thread(at_a_terminal, b"n\n")
+    assert declined.returncode == 1 and "This replaces run tiny" in declined.stdout and not Path("new.json").exists()
+    assert "UID 1 has the only copy of the data" in declined.stdout and "TAO emission falls" in declined.stdout
+    assert "UID 1 took it" in succeeded(await asyncio.to_thread(at_a_terminal, b"y\n"))
 
 
 def test_only_the_owner_can_tell_a_node_that_it_is_too_old(spec, dataset, wallets):
@@ -54,7 +101,7 @@ def test_only_the_owner_can_tell_a_node_that_it_is_too_old(spec, dataset, wallet
     del fields["signature"]
     fields["spec"]["inner"]["from_the_future"] = 1
     content = b"waggle/Charter/" + json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
-    for wallet, error, words in ((wallets[0], TooOld, "too old.*Upgrade"), (wallets[1], BadMessage, "malformed")):
+    for wallet, error, words in ((wallets[0], TooOld, "too old.*Upgrade"), (wallets[1], BadMessage, "later release")):
         with pytest.raises(error, match=words):
             checked_charter(
                 json.dumps(fields | {"signature": wallet.sign(content).hex()}).encode(), wallets[0].hotkey, 1
