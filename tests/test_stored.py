@@ -5,9 +5,11 @@ import shutil
 
 import pytest
 
+from template.chain.local.ledger import Rules
 from template.data.dataset import Dataset
-from template.devnet.history import SavedChain
+from template.devnet.history import SavedChain, open_ledger, save_ledger
 from template.devnet.plan import Plan
+from template.devnet.summary import Summary
 from template.operator.audit import Audit
 from template.protocol import Charter
 from template.report.journal import read_events, read_receipts
@@ -41,6 +43,28 @@ def test_its_spec_and_the_devnets_files_open():
     assert Plan.decode((STORED / "devnet.json").read_bytes()).spec == spec
     chain = (STORED / "chain.json").read_bytes()
     assert json.loads(SavedChain.decode(chain).encode())["slots"] == json.loads(chain)["slots"]
+
+
+def test_its_devnet_resumes_with_commit_reveal_off_unless_asked(tmp_path):
+    for name in ("devnet.json", "chain.json"):
+        shutil.copy(STORED / name, tmp_path)
+    assert [Plan.settle(tmp_path, commit_reveal=asked).commit_reveal for asked in (None, True)] == [False, True]
+    ledger, _ = open_ledger(tmp_path, Rules(), None, [])
+    assert ledger.owner_at(ledger.head) == ledger.slots[0].hotkey and ledger.slots[1].weights == ((0, 65535),)
+
+
+def test_a_devnet_of_version_2_reveals_the_weights_that_it_held(tmp_path):
+    stored = STORED.with_name("0.2.0")
+    assert Plan.decode((stored / "devnet.json").read_bytes()).commit_reveal
+    assert Summary.model_validate_json((stored / "summary.json").read_bytes()).emission[2] > 0
+    ledger, _ = open_ledger(stored, Rules(commit_reveal=True), None, [])
+    save_ledger(tmp_path, ledger)
+    saved, again = (SavedChain.decode((folder / "chain.json").read_bytes()) for folder in (stored, tmp_path))
+    assert saved.pay and (again.pay, again.timelocked) == (saved.pay, saved.timelocked)
+    last = saved.timelocked[-1]
+    while ledger.head < last.reveal_at:
+        ledger.open_block()
+    assert dict(ledger.slots[1].weights) == dict(zip(last.plain["dests"], last.plain["weights"], strict=True))
 
 
 def test_a_folder_with_receipts_of_version_2_and_only_anchors_passes_its_audit(tmp_path):

@@ -34,8 +34,8 @@ class Wallet:
 
     @property
     def coldkey(self) -> str:
-        """Its address. The key must have been unlocked."""
-        return str(self.sdk.coldkey.ss58_address)
+        """Its address."""
+        return str(self.sdk.coldkeypub.ss58_address)
 
     def unlock_coldkey(self) -> None:
         """Asks for its password, if it has one."""

@@ -7,6 +7,7 @@ from itertools import pairwise
 import bittensor as bt
 import pytest
 from bittensor.sp_core import CRYPTO_ED25519, Keypair
+from websockets.asyncio.client import connect
 
 from template.chain.client import Chain, Refused
 from template.chain.keys import Wallet, verify
@@ -117,6 +118,29 @@ async def test_a_forged_extrinsic_is_refused(subnet, wallets):
             await substrate._call("submit", payload, wallets[2].sign(payload.encode()).hex(), False)
         await substrate.close()
     assert refusal.value.name == "BadProof"
+
+
+async def test_a_client_of_the_first_release_is_answered_as_it_expects(wallets):
+    async with (
+        local_chain(wallets[:3], block_time=3600) as local,
+        connect(local.endpoint.replace("devnet", "ws"), proxy=None) as socket,
+    ):
+
+        async def call(method, *params):
+            await socket.send(json.dumps({"id": method, "method": method, "params": params}))
+            reply = json.loads(await socket.recv())
+            assert reply["id"] == method
+            return reply
+
+        assert (await call("height", 9, True))["result"] == 10
+        params = {"netuid": 1, "info": {"fields": [{"Raw1": "0x78"}]}}
+        extrinsic = {"signer": wallets[2].hotkey, "nonce": 0, "function": "Commitments.set_commitment"}
+        payload = json.dumps(extrinsic | {"params": params})
+        submission = "submit", payload, wallets[2].sign(payload.encode()).hex(), False
+        block_hash = (await call(*submission))["result"]
+        ((hotkey, record),) = (await call("query_map", "CommitmentOf", [1], block_hash))["result"]
+        assert (hotkey, record["info"]) == (wallets[2].hotkey, params["info"])
+        assert (await call(*submission))["error"].startswith("Stale")
 
 
 async def test_a_wrong_netuid_is_named(wallets):
