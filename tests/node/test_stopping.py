@@ -50,7 +50,10 @@ async def test_a_stop_during_a_save_waits_for_it_and_keeps_the_loss(tmp_path, sp
         SimpleNamespace(folder=tmp_path, settings=SimpleNamespace(checkpoints="all")), validating=False
     )
     run = SimpleNamespace(spec=spec.changed(save_every=1), learner=SimpleNamespace(named=lambda flat: {"all": flat}))
-    seal, state = SimpleNamespace(round=1), SimpleNamespace(hash=DIGEST, weights=torch.ones(2), momentum=torch.ones(2))
+    seal, state = (
+        SimpleNamespace(round=1, run=DIGEST),
+        SimpleNamespace(hash=DIGEST, weights=torch.ones(2), momentum=torch.ones(2)),
+    )
     finishing = asyncio.create_task(retention.finished(Head(run, seal, state, None), 1.5))
     await until(lambda: saves)
     finishing.cancel()
