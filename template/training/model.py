@@ -2,6 +2,7 @@
 
 import json
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,7 @@ Load = Callable[[Path, Any], CausalLM]  # makes one from a pretrained model's fo
 # Config fields that could make transformers load code or another checkpoint. So could any that starts with "_".
 _RESERVED = {"architectures", "auto_map", "custom_pipelines", "dtype", "torch_dtype", "model_type", "return_dict"}
 _RESERVED |= {"attn_implementation", "experts_implementation", "transformers_version", "transformers_weights"}
+_building = threading.Lock()  # transformers replaces torch's initialisers while it builds, for every thread
 log = logging.getLogger(__name__)
 
 
@@ -146,8 +148,8 @@ def _model_errors() -> Iterator[None]:
 def build_model(spec: Spec, data: DataIndex, load: Load = load_whole) -> CausalLM:
     """The model in fp32 on the CPU. New weights are drawn from the spec's seed. Raises WaggleError."""
     transformers.logging.disable_progress_bar()
-    torch.manual_seed(spec.seed)
-    with _model_errors():
+    with _building, _model_errors():
+        torch.manual_seed(spec.seed)
         model = _from_scratch(spec.model, data) if spec.model.architecture else _pretrained(spec.model, data, load)
         _check_fits(model.config.get_text_config(), data)
         _check_attention(model.eval(), data)
