@@ -10,14 +10,14 @@ from template.errors import BadMessage, Setback
 from template.node.catching_up import CatchUp
 from template.node.head import Head
 from template.node.node import Node
-from template.node.obstacles import Cause
+from template.node.obstacles import Cause, Waiting
 from template.node.recovery import Search
 from template.node.run import Run
 from template.node.seals import fetch_lead, holders
 from template.protocol import Charter
 
 PAUSE_BLOCKS = 3  # between two tries
-NO_RUN = "no validator has started one. The subnet's owner does that with: waggle run start"
+NO_RUN = "No validator has started a run yet. The subnet's owner gives them one with: waggle run start"
 CURE = "Start a node that holds the run's state, or the subnet's owner can sign a new charter with: waggle run start"
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Joining:
         metagraph = await node.look()
         await node.publish_address()
         if not consensus.has_had_a_run(metagraph):
-            raise Setback(NO_RUN)
+            raise Waiting(NO_RUN)
         failures = []
         for claim in (claim for claim in consensus.claims(metagraph) if claim.has_seal):
             try:

@@ -39,6 +39,10 @@ CURES = {
 }
 
 
+class Waiting(Setback):
+    """What a node waits for in the ordinary course of things. It is no warning, and its words stand alone."""
+
+
 def explained(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}. Check the free space and the permissions of the neuron's folder"
@@ -62,12 +66,12 @@ class Obstacles:
     def __contains__(self, cause: Cause) -> bool:
         return cause in self._said
 
-    def note(self, cause: Cause, message: str) -> None:
+    def note(self, cause: Cause, message: str, level: int = logging.WARNING) -> None:
         said = self._said.setdefault(cause, set())
         is_news = _gist(message) not in said and len(said) < WORDINGS
         if is_news:
             said.add(_gist(message))
-        log.log(logging.WARNING if is_news else logging.DEBUG, "%s", message)
+        log.log(level if is_news else logging.DEBUG, "%s", message)
         self._show(cause, True)
 
     def clear(self, cause: Cause) -> None:
@@ -80,6 +84,8 @@ class Obstacles:
         """Try `what`, and go on whether it works or not. A failure that may pass is an obstacle until it works."""
         try:
             yield
+        except Waiting as waiting:
+            self.note(cause, str(waiting), logging.INFO)
         except MAY_PASS as error:
             cure = None if isinstance(error, OSError | TooOld) else CURES.get(cause)
             self.note(cause, ". ".join(filter(None, [f"Could not {what}: {explained(error)}", cure])))

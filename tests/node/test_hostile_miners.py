@@ -123,7 +123,8 @@ async def test_a_bad_message_costs_its_sender_the_round_and_nothing_else(wallets
     assert dict(local.ledger.slots[1].weights) == {2: 65535}
     histories = {tuple(e["state_hash"] for e in read_events(tmp_path / name, "round")) for name in ("w1", "w2", "w3")}
     assert [len(history) for history in histories] == [10]
-    assert not honest.early and "\x1b" not in (tmp_path / "w1/neuron.log").read_text()
+    logged = "".join(path.read_text() for path in tmp_path.glob("*/neuron.log"))  # one process, so one has all
+    assert not honest.early and "wrong shape" in logged and "\x1b" not in logged
 
 
 async def test_a_validator_takes_only_the_owners_charter_and_its_hotkey_runs_once(wallets, neuron_flags, sign):

@@ -41,6 +41,7 @@ async def test_a_restart_replays_from_its_own_disk_and_an_audit_in_fp32_passes_f
     net.local.hurries = False
     for uid in (3, 1):
         await net.kill(uid)
+        Checkpoints(net.folder / f"w{uid}").choose(round_number=5).unlink()  # which kill -9 would not have left
     net.local.quorum, net.local.hurries = 2, True
     net.start(1, *flags[1])
     net.start(3)

@@ -101,7 +101,7 @@ def test_only_the_owner_can_tell_a_node_that_it_is_too_old(spec, dataset, wallet
     del fields["signature"]
     fields["spec"]["inner"]["from_the_future"] = 1
     content = b"waggle/Charter/" + json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
-    for wallet, error, words in ((wallets[0], TooOld, "too old.*Upgrade"), (wallets[1], BadMessage, "later release")):
+    for wallet, error, words in ((wallets[0], TooOld, "too old.*Upgrade"), (wallets[1], BadMessage, "malformed")):
         with pytest.raises(error, match=words):
             checked_charter(
                 json.dumps(fields | {"signature": wallet.sign(content).hex()}).encode(), wallets[0].hotkey, 1
