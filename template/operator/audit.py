@@ -45,7 +45,8 @@ class Audit:
         self.rounds = sorted({*self._tallies, *self._index.rounds(last.run)})
         self._index.read_on()  # for the tallies that a running validator has written meanwhile
         stepped = (seal.round for seal in self._shelf.seals.values() if seal.run == last.run and seal.steps)
-        self._recount = Recount(folder, last.run, self._signer, self._tallies, min(stepped, default=math.inf))
+        first_step = min(stepped, default=math.inf)
+        self._recount = Recount(folder, last.run, self._signer, self._tallies, first_step, self._first_kept)
         self._compute = compute.model_copy(update={"score_precision": "fp32"})
         self._charter = ""
         self._model = compute.model or (Path(join["model"]) if join.get("model") else None)

@@ -76,8 +76,13 @@ class _OpeningNote(NamedTuple):
 class Recount:
     """It takes a run's rounds in order. Once it has missed one, it knows no standings until the next opening."""
 
-    def __init__(self, folder: Path, run: str, signer: str, tallies: Mapping[int, str], first_step: float) -> None:
-        """`tallies` has their digests, by round. Up to round `first_step`, the run has no past to leave behind."""
+    def __init__(
+        self, folder: Path, run: str, signer: str, tallies: Mapping[int, str], first_step: float, first_kept: int
+    ) -> None:
+        """`tallies` has their digests, by round. Those from before round `first_kept` may have been dropped.
+
+        Up to round `first_step`, the run has no past to leave behind.
+        """
         self._log = Log(folder / OPENINGS_FILE)
         self._run = run
         self._first_step = first_step
@@ -89,11 +94,20 @@ class Recount:
                     self._openings[opening.round] = _OpeningNote(block.start, after)
         self._tallies = tallies
         self._previous = dict(zip(sorted(tallies), [None, *sorted(tallies)], strict=False))
+        self._first_kept = first_kept
+        self._edge = self._after_dropped_tallies()
+        if self._edge in self._openings and (after := self._openings[self._edge].after) and after < first_kept:
+            self._previous[self._edge] = after
         self._gone_back_to: dict[int | None, Standings | None] = {
             note.after: None for number, note in self._openings.items() if note.after != self._previous[number]
         }
         self._standings: Standings | None = Standings(run=run)
         self.unchecked: list[int] = []  # the rounds whose weights it could not work out
+
+    def _after_dropped_tallies(self) -> int | None:
+        """The round of the first tally that follows them."""
+        edge = min((number for number in self._tallies if number >= self._first_kept), default=None)
+        return edge if self._first_kept and edge and self._previous[edge] != edge - 1 else None
 
     @property
     def began_empty(self) -> bool:
@@ -128,12 +142,14 @@ class Recount:
             return
         goes_on = stated.round == self._previous[number]
         found = self._standings if goes_on else self._gone_back_to[stated.round]
-        counted_before = stated.round in self._tallies and stated.round < number
+        counted_before = (stated.round in self._tallies or stated.round < self._first_kept) and stated.round < number
         if not counted_before or (found is not None and not _alike(stated, found)):
             yield Fault(number, None, "the standings that it began with do not follow from its receipts")
         self._standings = found or stated
 
     def check(self, tally: Tally, receipts: Receipts, window: int) -> Iterator[Fault]:
+        if tally.round == self._edge:
+            self.miss_a_round()
         yield from self._open(tally.round)
         if (before := self._standings) is None:
             self.unchecked.append(tally.round)

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from template.files import replacing
+from template.files import flush, replacing
 from template.report.journal import EVENTS_FILE, OPENINGS_FILE, SCORES_FILE
 from template.report.logs import LOG_FILE
-from template.report.segments import FIRST, SEGMENTS_FOLDER, Log, sync, warn_once
+from template.report.segments import FIRST, SEGMENTS_FOLDER, Log, warn_once
 
 LOGS = (SCORES_FILE, EVENTS_FILE, OPENINGS_FILE, LOG_FILE)
 PAUSE_SECONDS = 30
@@ -26,11 +26,10 @@ def _own_segments(of: Log) -> list[int]:
 
 def _compress(of: Log, number: int) -> None:
     plain = of.plain(number)
-    sync(of.path.parent)  # or a power cut could bring the live file back, beside its copy
+    flush(of.path.parent)  # or a power cut could bring the live file back, beside its copy
     with replacing(of.compressed(number)) as scratch, plain.open("rb") as source, scratch.open("wb") as target:  # noqa: SIM117
         with gzip.GzipFile(plain.name, "wb", LEVEL, target) as packing:
             shutil.copyfileobj(source, packing)
-    sync(of.folder)
     plain.unlink()
 
 

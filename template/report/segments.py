@@ -18,6 +18,8 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
+from template.files import flush
+
 SEGMENTS_FOLDER = "logs"
 SEGMENT_BYTES = 8 << 20
 BLOCK_BYTES = 1 << 20  # read at a time
@@ -61,15 +63,6 @@ class Block(NamedTuple):
 @lru_cache(maxsize=256)
 def warn_once(message: str) -> None:
     log.warning("%s", message)
-
-
-def sync(path: Path) -> None:
-    """Make a file's bytes, or a folder's names, outlast a power cut."""
-    handle = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    finally:
-        os.close(handle)
 
 
 def _open(path: Path) -> BinaryIO:
@@ -172,9 +165,9 @@ class Log:
             with self.path.open("ab") as file:
                 file.write(data)
         if durably:
-            sync(self.path)
+            flush(self.path)
             if not size:
-                sync(self.path.parent)
+                flush(self.path.parent)
 
     def _mend(self) -> int:
         with self.path.open("a+b") as file:

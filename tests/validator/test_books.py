@@ -16,6 +16,8 @@ from template.report import segments
 from template.report.archive import tidy
 from template.report.journal import EVENTS_FILE, OPENINGS_FILE, SCORES_FILE, read_receipts
 from template.report.segments import Log
+from template.storage import history
+from template.storage.blobs import Blobs
 from template.validator.books import RECEIPT_ROUNDS, STANDINGS_FILE
 from tests.disk import no_room_beyond
 
@@ -110,6 +112,21 @@ async def test_an_audit_says_which_rounds_were_removed_and_takes_up_the_weights_
     forged = Receipt.decode(last).model_copy(update={"weight": 0.99}).signed(wallets[1].sign)
     log.path.write_bytes(b"\n".join([*others, forged.encode(), b""]))
     assert any("the signals give" in fault["what"] for fault in findings(scribe)["faults"])
+
+
+@pytest.mark.parametrize("receipts_too", [False, True])
+@pytest.mark.parametrize(("first_kept", "unweighed"), [(5, {}), (7, {"unweighed": [7, 8]})])
+async def test_no_one_is_accused_where_the_kept_tallies_begin(start, monkeypatch, first_kept, unweighed, receipts_too):
+    monkeypatch.setattr("template.validator.books.OPENING_ROUNDS", 4)
+    monkeypatch.setattr(history, "STRIDE", 1)
+    monkeypatch.setattr(history, "HISTORY_ROUNDS", 10 - first_kept)
+    scribe = await start(10)
+    (scribe.folder / "blobs" / history.HISTORY_FILE).write_bytes(history.Horizon(since=0).encode())
+    history.forget_old_rounds(Blobs(scribe.folder / "blobs"), 10)
+    if receipts_too:
+        path = scribe.folder / SCORES_FILE
+        path.write_bytes(b"".join(path.read_bytes().splitlines(True)[(first_kept - 1) * MINERS :]))
+    assert findings(scribe) == unweighed | ({} if receipts_too else {"removed": list(range(1, first_kept))})
 
 
 async def test_a_round_that_was_cut_out_of_a_segment_is_still_a_fault(start):
