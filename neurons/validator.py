@@ -10,7 +10,7 @@ from template.consensus import Round
 from template.errors import Setback, WaggleError
 from template.node.follower import Follower
 from template.node.node import Node, launch, surviving
-from template.node.obstacles import Cause
+from template.node.obstacles import Cause, Waiting
 from template.node.run import Run
 from template.protocol import Seal
 from template.report.journal import write_event
@@ -76,6 +76,8 @@ class ValidatorLoop:
                     await follower.follow(round_, proposal=proposal)  # the winning seal need not be this validator's
             with obstacles.meeting(Cause.WEIGHTS, "set weights"):  # which takes blocks, and does not wait for the books
                 await self.weights.update(follower.head.run, self.scorer.standings)
+                if self.weights.is_troubled:
+                    raise Waiting("No weights are set until that is mended")
         merged = roster(follower.head.seal, round_.number)
         await follower.finish(round_, loss=await self.loss(), roster=merged, **self.scorer.take_figures())
 
@@ -83,7 +85,8 @@ class ValidatorLoop:
         """Seal the round. Returns the state after it, unless no one trains in it."""
         follower = self.follower
         head = follower.head
-        follower.check_current(round_)
+        if next_run.digest == head.run.digest or next_run.charter.state == "latest":  # or no state is carried over
+            follower.check_current(round_)
         stalled = head.ends_at < round_.start  # then an amendment must not wait for a round that can be scored
         if next_run.digest != head.run.digest:
             await seal_idle_round(follower, round_, next_run, self.succession.first_state(next_run, head.state))
@@ -119,7 +122,8 @@ class ValidatorLoop:
 
     async def loss(self) -> float | None:
         """The held-out loss of the state that this node holds."""
-        with surviving("measure the held-out loss"):
+        with self.node.obstacles.meeting(Cause.MEASURING, "measure the held-out loss"):
+            self.follower.check_learner()
             return (await asyncio.to_thread(self.scorer.judge.validate, self.follower.head.state)).mean
         return None
 

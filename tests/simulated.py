@@ -1,6 +1,7 @@
 """Stories that are told in the simulated subnet, where a round takes a tenth of a second and a seed replays."""
 
 import logging
+import shutil
 from types import SimpleNamespace
 
 from benchmarks.chaos.episodes import Episodes
@@ -79,6 +80,18 @@ class Story(logging.Handler):
     def stake(self, name, thousands):
         self.ledger.set_stake(self.world.wallet(name).hotkey, thousands * 1000 * RAO)
         self.ledger.grant_permits()
+
+
+def lose_folder(story, *names):
+    for name in names:
+        shutil.rmtree(story.world[name].dir)
+
+
+async def next_seal(story):
+    sealed = story.watch.sealed
+    while story.watch.sealed is sealed:
+        await story.watch.until(story.watch.block + 1)
+    return story.watch.sealed.seal
 
 
 def simulated(validators=1, miners=2):

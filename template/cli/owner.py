@@ -111,7 +111,7 @@ def start(
 
     from template.chain.keys import open_wallet
     from template.data.dataset import Dataset
-    from template.operator.owner import sign_charter, signed_after
+    from template.operator.owner import check_same_size, sign_charter, signed_after
     from template.operator.prospects import unearned_notice
 
     dataset = Dataset.open(data or Path(str(loaded.data.path)))
@@ -126,7 +126,9 @@ def start(
     async def sign(visit: "Visit", owner: "Wallet") -> tuple[Charter, Charter | None]:
         current = None
         with suppress(Setback):
-            current, _ = await visit.run()
+            current, index = await visit.run()
+        if current is not None and state == "latest":
+            check_same_size(loaded, dataset.index, current, index)
         return signed_after(charter, current, owner), current
 
     _issue(account, out, sign, yes)

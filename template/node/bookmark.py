@@ -6,7 +6,7 @@ from pathlib import Path
 from template.errors import BadMessage
 from template.files import write_atomically
 from template.protocol import Charter, Count, Hotkey, Message, Seal
-from template.spec import Digest
+from template.spec import Digest, Spec
 
 HEAD_FILE = "head.json"
 
@@ -15,9 +15,15 @@ class Mark(Message):
     """A head, as head.json keeps it."""
 
     seal: Digest
+    run: Digest
     round: Count
+    steps: Count
     charter: Digest
     owner: Hotkey  # who signed that charter
+
+    def is_left_behind_by(self, seal: Seal, spec: Spec) -> bool:
+        """Whether the seal is of another run, or has undone more steps than lie between two checkpoints."""
+        return seal.run != self.run or seal.steps + spec.save_every < self.steps
 
 
 class Bookmark:
@@ -30,7 +36,8 @@ class Bookmark:
             self.mark = Mark.decode(self._path.read_bytes())
 
     def move_to(self, seal: Seal, charter: Charter) -> None:
-        self.mark = Mark(seal=seal.digest, round=seal.round, charter=seal.charter, owner=charter.signer)
+        place = seal.model_dump(include={"run", "round", "steps", "charter"})
+        self.mark = Mark(seal=seal.digest, owner=charter.signer, **place)
 
     def save(self) -> None:
         if self.mark is not None:

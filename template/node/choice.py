@@ -67,7 +67,8 @@ class Witnesses:
     """The peers that were asked for their heads."""
 
     asked: int
-    answered: int
+    up: int
+    answered: int  # which nodes of 0.1.0 cannot
     ahead: int  # of this node
 
 
@@ -94,6 +95,8 @@ class Lag:
         length = playing.end - playing.start
         if self.round == held_round + 1 or (witnesses is not None and not witnesses.asked):
             return False
+        if witnesses is not None and not witnesses.up:  # nor is there anyone to train
+            return True
         if witnesses is not None and witnesses.answered and 2 * witnesses.ahead <= witnesses.answered:
             return playing.start < self.behind_since + length
         return playing.start < self.failed_at + ORPHAN_ROUNDS * length

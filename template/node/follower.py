@@ -17,12 +17,12 @@ from template.node.choice import Lag, Stay, Witnesses, seal_to_follow
 from template.node.head import Head
 from template.node.joining import Joining
 from template.node.node import Node, surviving
-from template.node.obstacles import Cause
+from template.node.obstacles import MAY_PASS, Cause, passing
 from template.node.recovery import Search
 from template.node.retention import Retention
 from template.node.rivals import Rivals, why_no_seal
 from template.node.run import Run
-from template.node.seals import fetch_charter, fetch_seal, holders
+from template.node.seals import Lead, check_calendar, fetch_charter, fetch_seal, holders
 from template.node.stepping import Stepping
 from template.protocol import Charter, Peer, Seal
 
@@ -38,6 +38,7 @@ class Follower:
         self._validating = validating
         self._retention = Retention(node, validating)
         self._followed_to = -1  # the seal deadline of the last round that needs no second look
+        self._lacks_a_learner = False
         self._lag: Lag | None = None
         self._witnesses: Witnesses | None = None  # as a validator last found them, while it lagged
         self._stepping: Stepping | None = None  # of the round that is being played
@@ -46,7 +47,8 @@ class Follower:
     @classmethod
     async def join(cls, node: Node, found: Callable[[], Awaitable[None]] | None = None) -> Self:
         """Wait for a run, and take it up. A validator passes `found`, which may start one when there is none."""
-        head = await Joining(node, found).head()
+        joining = Joining(node, found)
+        head = await joining.head()
         node.phases.take()
         log.info("Joined run %s after round %d, at state %s", head.run.spec.name, head.seal.round, head.state.hash)
         if (signer := head.run.charter.signer) != node.metagraph.owner:
@@ -54,6 +56,10 @@ class Follower:
                 "Its charter is signed by %s, who does not own the subnet now. The validators vouch for it", signer
             )
         follower = cls(node, found is not None, head.run, head.sealer, head.seal, head.state)
+        if (mark := node.bookmark.mark) is not None and mark.is_left_behind_by(head.seal, head.run.spec):
+            own = await joining.own_head()
+            with surviving("keep the weights that this node held before"):
+                await asyncio.to_thread(follower._retention.leave, own)
         await follower._keep(follower._retention.joined(follower.head))
         return follower
 
@@ -64,8 +70,14 @@ class Follower:
     def _is_held_back(self, round_: Round) -> bool:
         return self._lag is not None and self._lag.holds_back(self.head.seal.round, round_, self._witnesses)
 
+    def check_learner(self) -> None:
+        """Raises Setback if a new charter's model failed to take the old one's place, which leaves neither."""
+        if self._lacks_a_learner:
+            raise Setback("this node has no model on its device. It tries to build one in each round")
+
     def check_current(self, round_: Round) -> None:
         """Raises Setback for a node so far behind that its seal would undo rounds that others hold."""
+        self.check_learner()
         if self._lag is not None and self._is_held_back(round_):
             raise Setback(f"this node is at round {self.head.seal.round}, and has yet to catch up to {self._lag.round}")
 
@@ -101,9 +113,11 @@ class Follower:
         if self._followed_to < before.seal:
             with node.obstacles.meeting(Cause.FOLLOWING, "catch up"):
                 await self.follow(before, live=False)
-        if self._validating and self.head.ends_at < round_.start:
-            with surviving("look for a newer state"):
+        with node.obstacles.meeting(Cause.RECOVERING, "take up the newest state"):
+            if self._validating and self.head.ends_at < round_.start:
                 await self._ask_around()
+            if self._lacks_a_learner:
+                self.head = await self._with_its_learner(self.head)
         await node.publish_address()
 
     async def follow(self, round_: Round, *, live: bool = True, proposal: State | None = None) -> None:
@@ -120,6 +134,7 @@ class Follower:
             seal = await fetch_seal(node, choice)
             same_charter = seal.charter == self.head.seal.charter
             charter = self.head.run.charter if same_charter else await fetch_charter(node, choice, seal)
+            check_calendar(Lead(seal, charter, choice.peer), node.metagraph.block)
             in_time = live and seal.round == round_.number
             state = await self._step(choice, seal, round_, proposal) if in_time else None
             await self._adopt(await self._reach(choice, seal, charter, state))
@@ -175,7 +190,8 @@ class Follower:
         return Head(run, seal, state, claim.peer)
 
     async def _run_under(self, charter: Charter) -> Run:
-        return self.head.run if charter == self.head.run.charter else await Run.preview(self.node, charter)
+        with passing():
+            return self.head.run if charter == self.head.run.charter else await Run.preview(self.node, charter)
 
     async def _ask_around(self) -> None:
         """Go on from the newest state that any peer can supply, if it is newer than the head's."""
@@ -190,25 +206,33 @@ class Follower:
         self._witnesses = search.witnesses(self.head.seal)
 
     async def _adopt(self, head: Head) -> None:
-        """The one place where the head is replaced."""
+        """Replace the head. The learner goes last, so that most setbacks leave the old run whole."""
         before = self.head
-        if head.seal.charter != before.seal.charter:
-            head = await self._under_new_charter(head)
+        charter = head.run.charter
+        is_new = head.seal.charter != before.seal.charter
+        for stop in self._learner_users if is_new else ():
+            await stop()
+        if (mark := self.node.bookmark.mark) is not None and mark.is_left_behind_by(head.seal, head.run.spec):
+            await asyncio.to_thread(self._retention.leave, before)
+        elif is_new and charter.ends:
+            await asyncio.to_thread(self._retention.save, before)
+        if is_new:
+            head = await self._with_its_learner(head)
+            change = "ended" if charter.ends else "amended" if charter.amends else "started"
+            log.info("The owner has %s run %s, after round %d", change, charter.spec.name, head.seal.round)
         self.head = head
         self._lag = None
         self._witnesses = None
         await self._keep(self._retention.adopted(head, before.seal))
 
-    async def _under_new_charter(self, head: Head) -> Head:
-        """The learner is replaced last, so that a setback leaves the old run whole."""
-        charter = head.run.charter
-        for stop in self._learner_users:
-            await stop()
-        if charter.ends or charter.run != self.head.run.digest:
-            await asyncio.to_thread(self._retention.save, self.head)  # the last weights of a run are never lost
-        run = await Run.open(self.node, charter)
-        change = "ended" if charter.ends else "amended" if charter.amends else "started"
-        log.info("The owner has %s run %s, after round %d", change, run.spec.name, head.seal.round)
+    async def _with_its_learner(self, head: Head) -> Head:
+        try:
+            with passing():
+                run = await Run.open(self.node, head.run.charter)
+        except MAY_PASS:
+            self._lacks_a_learner = not self.node.learners.holds(self.head.run.learner)
+            raise
+        self._lacks_a_learner = False
         return replace(head, run=run, state=replace(head.state, layout=run.layout))
 
     async def _keep(self, storing: Awaitable[None]) -> None:

@@ -3,10 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 
 from template import consensus
 from template.consensus import Claim
-from template.errors import BadMessage, Setback
+from template.errors import BadMessage, Setback, WaggleError
 from template.node.catching_up import CatchUp
 from template.node.head import Head
 from template.node.node import Node
@@ -60,7 +62,8 @@ class Joining:
         if not consensus.has_had_a_run(metagraph):
             raise Waiting(NO_RUN)
         failures = []
-        for claim in (claim for claim in consensus.claims(metagraph) if claim.has_seal):
+        held = node.bookmark.mark.round if node.bookmark.mark else 0
+        for claim in (c for c in consensus.claims(metagraph) if c.has_seal and c.commitment.round >= held):
             try:
                 return await self._through(claim)
             except (Setback, BadMessage) as error:
@@ -68,7 +71,7 @@ class Joining:
         if (head := await self._recovered()) is not None:
             log.warning("No validator could give the run, so this node goes on from round %d", head.seal.round)
             return head
-        raise Setback(f"{failures[0] if failures else 'no validator that sealed it has a permit now'}. {CURE}")
+        raise Setback(f"{failures[0] if failures else 'no validator has a seal that leads to it'}. {CURE}")
 
     async def _through(self, claim: Claim) -> Head:
         node = self._node
@@ -80,6 +83,14 @@ class Joining:
     async def _recovered(self) -> Head | None:
         search = await Search.begin(self._node)
         return await search.newest(await search.leads(), self._open)
+
+    async def own_head(self) -> Head | None:
+        """The one that this node held when it stopped, on the CPU, if its own disk still leads to it."""
+        node = self._node
+        search = Search(node, 0, {})
+        with suppress(WaggleError, OSError):
+            return await search.newest(await search.leads([]), partial(Run.outline, node))
+        return None
 
     async def _open(self, charter: Charter) -> Run:
         """Tuning a learner can take minutes, so a later try under the same charter keeps it."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 
-from template.errors import BadMessage, Setback
+from template.errors import BadMessage, Setback, WaggleError
 from template.node.charter import TooOld
 
 MAY_PASS = (Setback, BadMessage, OSError)
@@ -25,8 +25,10 @@ class Cause(StrEnum):
     FOLLOWING = "following"
     FOUNDING = "founding"
     JOINING = "joining"
+    MEASURING = "measuring"
     NO_SEAL = "no-seal"
     PLAYING = "playing"
+    RECOVERING = "recovering"
     RELEASE = "release"
     STAKE = "stake"
     WEIGHTS = "weights"
@@ -41,6 +43,17 @@ CURES = {
 
 class Waiting(Setback):
     """What a node waits for in the ordinary course of things. It is no warning, and its words stand alone."""
+
+
+@contextmanager
+def passing() -> Iterator[None]:
+    """For what a new charter asks of a running node. The owner may sign another, so no refusal ends the node."""
+    try:
+        yield
+    except MAY_PASS:
+        raise
+    except WaggleError as error:
+        raise Setback(str(error)) from error
 
 
 def explained(error: Exception) -> str:

@@ -16,7 +16,7 @@ from template.node.choice import Witnesses
 from template.node.head import Head
 from template.node.node import Node
 from template.node.run import Run, validator_peers
-from template.node.seals import Lead, charter_of, has_the_stake, read_seal
+from template.node.seals import Lead, charter_of, check_calendar, has_the_stake, on_trial, read_seal
 from template.node.survey import reports
 from template.protocol import Charter, Peer, Report, Seal, Survey
 
@@ -47,7 +47,7 @@ class Search:
 
     def witnesses(self, held: Seal) -> Witnesses:
         ahead = sum(report.round > held.round for report in self._reports.values())
-        return Witnesses(self._asked, len(self._reports), ahead)
+        return Witnesses(self._asked, len(self.sources), len(self._reports), ahead)
 
     async def leads(self, committed: Iterable[str] | None = None, after: int | None = None) -> list[Lead]:
         """The seals that this node can trust, with their forebears, newest first. All end later than block `after`.
@@ -59,11 +59,16 @@ class Search:
         if committed is None:
             committed = [claim.commitment.digest for claim in consensus.claims(node.metagraph) if claim.has_seal]
         held = [digest for digest, _ in self._holders.most_common(MOST_HEADS)]
+        followed = {node.wallet.hotkey}  # whose seals this node has taken before
         found: dict[str, Lead] = {}
         for digest in dict.fromkeys([*own, *islice(committed, MOST_HEADS), *held]):
-            with suppress(Setback, BadMessage):
+            with suppress(Setback, BadMessage), on_trial(node, digest):
                 lead = await self._lead(digest)
-                if digest in own or self._is_vouched_for(lead):
+                if digest in own:
+                    followed.add(lead.seal.signer)
+                elif not (lead.seal.signer in followed or self._is_vouched_for(lead, last_resort=not (own or found))):
+                    raise BadMessage("no one vouches for that seal")
+                with suppress(Setback, BadMessage):
                     await self._add_with_forebears(lead, found, after)
         return sorted(found.values(), key=lambda lead: -lead.ends_at)
 
@@ -73,17 +78,16 @@ class Search:
         signer = node.metagraph.find(seal.signer) or node.me
         sealer = next((peer for peer in validator_peers(node) if peer.uid == signer.uid), None)
         charter = await charter_of(node, seal, self.sources)
-        return Lead(seal, charter, sealer or Peer(uid=signer.uid, peer_id=node.swarm.peer_id))
+        lead = Lead(seal, charter, sealer or Peer(uid=signer.uid, peer_id=node.swarm.peer_id))
+        return check_calendar(lead, node.metagraph.block)
 
-    def _is_vouched_for(self, lead: Lead) -> bool:
-        """By its signer's stake or, if that has gone, by most of the subnet's miners."""
+    def _is_vouched_for(self, lead: Lead, *, last_resort: bool) -> bool:
+        """By its signer's stake. For a node that has nothing else to go on, most of the subnet's miners will do."""
         node = self._node
-        me = node.wallet.hotkey
-        if lead.ends_at > node.metagraph.block + lead.charter.spec.timing.blocks:
-            return False
-        if lead.seal.signer == me or has_the_stake(node, lead.seal.signer, lead.charter, newcomer=me):
+        if has_the_stake(node, lead.seal.signer, lead.charter, newcomer=node.wallet.hotkey):
             return True
-        return 2 * self._holders[lead.seal.digest] > min(self._asked, len(consensus.miners(node.metagraph)))
+        miners = min(self._asked, len(consensus.miners(node.metagraph)))
+        return last_resort and 2 * self._holders[lead.seal.digest] > miners
 
     async def _add_with_forebears(self, lead: Lead, found: dict[str, Lead], after: int | None) -> None:
         for _ in range(step_rounds(lead.charter.spec)):
@@ -97,8 +101,10 @@ class Search:
     async def newest(self, leads: Iterable[Lead], open_run: OpenRun, held: Head | None = None) -> Head | None:
         """The first of the `leads` whose state can be had. Raises Setback if its run cannot be opened here."""
         node = self._node
+        run = None
         for lead in leads:
-            run = await open_run(lead.charter)
+            if run is None or run.charter != lead.charter:
+                run = await open_run(lead.charter)
             own = held.state if held and held.seal.charter == lead.seal.charter else None
             try:
                 state = await CatchUp(node, run, self.sources, own, node.checkpoints).to(lead.seal)

@@ -51,6 +51,7 @@ class Retention:
         self._run: str | None = None  # whose checkpoints the folder is known to hold
         self._owes_anchor = False  # which a full disk can leave so for many rounds
         self._owes_checkpoint = False
+        self._left: str | None = None  # the seal of the last head that was kept for good
 
     async def joined(self, head: Head) -> None:
         await asyncio.to_thread(lend_state, self._node.blobs, head.state, HELD)
@@ -89,6 +90,16 @@ class Retention:
                     log.info("The last and best weights of the run before are kept in %s", home)
                 self._run = head.seal.run
 
+    def leave(self, head: Head | None) -> None:
+        """Keep a head for good, with the best before it. Its run is over, or has gone far back."""
+        with self._saving:
+            if head is not None and head.seal.digest != self._left:  # as on a second try
+                self.save(head)
+                self._left = head.seal.digest
+            if home := self._checkpoints.set_aside():
+                log.info("The last and best weights so far are kept in %s", home)
+            self._last = None
+
     async def sweep(self, head: Head, playing: int) -> None:
         """Drop what rounds with no seal have left: their updates, and the averages that this node proposed.
 
@@ -97,16 +108,16 @@ class Retention:
         blobs = self._node.blobs
         oldest = max(0, playing + 1 - self._node.settings.keep_rounds)
         newest = max(playing, head.seal.round)
+        needed = step_rounds(head.run.spec, self._node.settings.keep_rounds)
 
         def is_stale(shelf: str) -> bool:
             return not round_shelf(oldest) <= shelf <= round_shelf(newest)
 
         def came_to_nothing(shelf: str) -> bool:
-            return step_shelf(head.seal.round) < shelf < step_shelf(oldest)
+            return step_shelf(head.seal.round) < shelf < step_shelf(max(0, playing - needed))
 
         await asyncio.to_thread(blobs.drop, "round", is_stale)
         await asyncio.to_thread(blobs.drop, "step", came_to_nothing)
-        needed = step_rounds(head.run.spec, self._node.settings.keep_rounds)
         await asyncio.to_thread(forget_old_rounds, blobs, head.seal.round, needed)
 
     async def anchor(self, head: Head) -> None:

@@ -36,9 +36,10 @@ class Rivals:
         unread = []
         for claim, lead in zip(claims, leads, strict=True):
             if lead is None:
-                unread += [claim] if claim in with_stake and _is_off_calendar(claim, head) else []
+                unread += [claim] if claim in with_stake and _may_be_far_ahead(claim, head) else []
             elif claim.neuron.committed_at <= lead.ends_at:  # and not an old seal, repeated with a new peer ID
-                later = not sealed and lead.charter.supersedes(head.run.charter, metagraph.owner)
+                owners = lead.charter.signer == metagraph.owner
+                later = not sealed and owners and lead.charter.supersedes(head.run.charter, metagraph.owner)
                 found.append(Rival(claim, lead.seal, claim in with_stake, later))
         return cls(found, None if sealed else next(iter(unread), None))
 
@@ -49,10 +50,11 @@ def _is_news(claim: Claim, head: Head) -> bool:
     return claim.commitment.digest != head.seal.digest and claim.neuron.committed_at >= since
 
 
-def _is_off_calendar(claim: Claim, head: Head) -> bool:
-    """Whether it names a later round than the head's, at a time when no mere delay would explain that."""
+def _may_be_far_ahead(claim: Claim, head: Head) -> bool:
+    """Unless it is the next round's, and came in that round."""
     round_ = head.calendar.round(claim.commitment.round)
-    return round_.number > head.seal.round and not round_.start <= claim.neuron.committed_at <= round_.end
+    is_next = round_.number == head.seal.round + 1 and round_.start <= claim.neuron.committed_at <= round_.end
+    return round_.number > head.seal.round and not is_next
 
 
 async def _lead(node: Node, claim: Claim) -> Lead | None:

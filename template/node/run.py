@@ -33,8 +33,8 @@ def callable_peers(node: Node) -> list[Peer]:
     return random.sample(peers, len(peers))
 
 
-async def _open_dataset(node: Node, charter: Charter) -> Dataset:
-    """With its held-out rows and tokenizer on disk. Raises Setback."""
+async def _indexed_dataset(node: Node, charter: Charter) -> Dataset:
+    """With only its index on disk. Raises Setback."""
     loop = asyncio.get_running_loop()
     seconds = FETCH_BLOCKS * node.chain.block_time
 
@@ -56,7 +56,12 @@ async def _open_dataset(node: Node, charter: Charter) -> Dataset:
         return node.blobs.get(shard.digest)
 
     await fetch(charter.data, DataIndex.MAX_BYTES, PUBLIC)
-    dataset = Dataset(DataIndex.decode(node.blobs.get(charter.data)), read)
+    return Dataset(DataIndex.decode(node.blobs.get(charter.data)), read)
+
+
+async def _open_dataset(node: Node, charter: Charter) -> Dataset:
+    """With its held-out rows and tokenizer on disk. Raises Setback."""
+    dataset = await _indexed_dataset(node, charter)
     dataset.check_fits(charter.spec)
     await asyncio.to_thread(keep_inputs, node.blobs, dataset)
     return dataset
@@ -88,7 +93,15 @@ class Run:
     @classmethod
     async def preview(cls, node: Node, charter: Charter) -> Self:
         """The run on the CPU alone, to seal it in or to fetch its state. The run in force goes on."""
-        dataset = await _open_dataset(node, charter)
+        return await cls._on_the_cpu(node, charter, await _open_dataset(node, charter))
+
+    @classmethod
+    async def outline(cls, node: Node, charter: Charter) -> Self:
+        """A preview that needs no shard, to rescue the state of a run whose data is lost."""
+        return await cls._on_the_cpu(node, charter, await _indexed_dataset(node, charter))
+
+    @classmethod
+    async def _on_the_cpu(cls, node: Node, charter: Charter, dataset: Dataset) -> Self:
         spec = located(charter.spec, node.settings.model)
         learner = await asyncio.to_thread(node.learners.preview, spec, dataset.index)
         return cls(charter, spec, dataset, learner, Layout(spec.codec, learner.size))

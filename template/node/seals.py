@@ -1,10 +1,12 @@
 """Getting a seal that a validator has committed to, and the run that it names."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from template import consensus
 from template.chain.keys import verify
+from template.chain.limits import LONGEST_ROUND
 from template.consensus import Calendar, Claim
 from template.errors import BadMessage
 from template.node.charter import checked_charter, signer_of
@@ -31,6 +33,25 @@ class Lead:
         return Calendar(self.charter.spec.timing, self.seal.start_block).round(self.seal.round).end
 
 
+def check_calendar(lead: Lead, block: int) -> Lead:
+    """Raises BadMessage if a node that followed it would wait for a round that is far off, or run out of numbers."""
+    if not 0 <= lead.ends_at <= block + LONGEST_ROUND or lead.seal.round > block + 1:
+        raise BadMessage(f"its seal puts the end of round {lead.seal.round} at block {lead.ends_at}")
+    return lead
+
+
+@contextmanager
+def on_trial(node: Node, digest: str) -> Iterator[None]:
+    """A blob that the block fetches as public, and then finds to be bad, is not kept."""
+    was_public = node.blobs.is_public(digest)
+    try:
+        yield
+    except BadMessage:
+        if not was_public:
+            node.blobs.remove(node.blobs.folder / PUBLIC / digest)
+        raise
+
+
 def holders(node: Node, claim: Claim, seal: Seal | None = None) -> list[Peer]:
     """Who may have a seal or its state, the likeliest first. When its validator is gone, any miner may."""
     validators = validator_peers(node)
@@ -44,9 +65,10 @@ def holders(node: Node, claim: Claim, seal: Seal | None = None) -> list[Peer]:
 
 async def read_seal(node: Node, digest: str, sources: Sequence[Peer]) -> Seal:
     """With a sound signature, by whoever it names. Raises Setback or BadMessage."""
-    await node.swarm.fetch(digest, Seal.MAX_BYTES, sources, SEAL_BLOCKS * node.chain.block_time, PUBLIC)
-    seal = Seal.decode(node.blobs.get(digest))
-    return seal.verified(verify, seal.signer)
+    with on_trial(node, digest):
+        await node.swarm.fetch(digest, Seal.MAX_BYTES, sources, SEAL_BLOCKS * node.chain.block_time, PUBLIC)
+        seal = Seal.decode(node.blobs.get(digest))
+        return seal.verified(verify, seal.signer)
 
 
 async def fetch_seal(node: Node, claim: Claim) -> Seal:
@@ -60,28 +82,37 @@ async def fetch_seal(node: Node, claim: Claim) -> Seal:
 
 async def read_charter(node: Node, digest: str, sources: Sequence[Peer]) -> Charter:
     """With a sound signature, by whoever it names. Raises Setback, BadMessage or TooOld."""
-    await node.swarm.fetch(digest, Charter.MAX_BYTES, sources, FETCH_BLOCKS * node.chain.block_time, PUBLIC)
-    data = node.blobs.get(digest)
-    charter = checked_charter(data, signer_of(data), node.chain.netuid)
+    with on_trial(node, digest):
+        await node.swarm.fetch(digest, Charter.MAX_BYTES, sources, FETCH_BLOCKS * node.chain.block_time, PUBLIC)
+        data = node.blobs.get(digest)
+        charter = checked_charter(data, signer_of(data), node.chain.netuid)
     if charter.digest != digest:
         raise BadMessage("the charter is not in its one encoding")
     return charter
 
 
 async def charter_of(node: Node, seal: Seal, sources: Sequence[Peer]) -> Charter:
-    """The one that the seal names, unless this node knows that no owner signed it.
-
-    The chain does not say who owned the subnet before. But once a node has held a charter of today's owner, no other
-    signer can be a former one that it has yet to hear of.
-    """
+    """The one that the seal names, unless this node has reason to doubt that an owner signed it."""
     charter = await read_charter(node, seal.charter, sources)
-    owner = node.metagraph.owner
-    mark = node.bookmark.mark
     if charter.run != seal.run:
         raise BadMessage("it sealed one run under the charter of another")
-    if charter.signer != owner and mark is not None and mark.owner == owner:
-        raise BadMessage(f"the charter is not signed by hotkey {owner}")
+    if not _may_have_owned_the_subnet(node, charter.signer, seal.signer):
+        raise BadMessage(f"the charter is not signed by hotkey {node.metagraph.owner}")
     return charter
+
+
+def _may_have_owned_the_subnet(node: Node, signer: str, sealer: str) -> bool:
+    """The chain does not say who owned it before.
+
+    A node that holds a charter of today's owner has missed no former one. A node that holds an older charter takes the
+    word of the validator with the most stake. A newcomer can only go by the stake of whoever sealed.
+    """
+    owner = node.metagraph.owner
+    mark = node.bookmark.mark
+    if mark is None or signer in (owner, mark.owner):
+        return True
+    active = [claim.neuron.hotkey for claim in consensus.active(node.metagraph, Timing())]
+    return mark.owner != owner and sealer in active[:1]
 
 
 def has_the_stake(node: Node, hotkey: str, charter: Charter, newcomer: str | None = None) -> bool:
@@ -103,8 +134,9 @@ async def fetch_charter(node: Node, claim: Claim, seal: Seal) -> Charter:
 
 
 async def fetch_lead(node: Node, claim: Claim) -> Lead:
-    seal = await fetch_seal(node, claim)
-    return Lead(seal, await fetch_charter(node, claim, seal), claim.peer)
+    with on_trial(node, claim.commitment.digest):
+        seal = await fetch_seal(node, claim)
+        return check_calendar(Lead(seal, await fetch_charter(node, claim, seal), claim.peer), node.metagraph.block)
 
 
 async def open_run(node: Node, claim: Claim, seal: Seal) -> Run:

@@ -2,15 +2,16 @@
 
 import asyncio
 import time
+from pathlib import Path
 from typing import Any
 
 from template.chain.keys import Wallet
 from template.data.dataset import Dataset
 from template.errors import BadMessage, Setback, WaggleError
 from template.operator.enquiry import Visit
-from template.protocol import Charter, Peer, Request
+from template.protocol import Charter, DataIndex, Peer, Request
 from template.spec import Spec
-from template.training.inputs import pin
+from template.training.inputs import located, pin
 from template.training.model import build_model
 
 
@@ -29,6 +30,18 @@ def sign_charter(spec: Spec, dataset: Dataset, owner: Wallet, netuid: int, **ter
     dataset.check_fits(spec)
     build_model(spec := pin(spec, dataset), dataset.index)
     return _signed(owner, netuid, spec, **terms)
+
+
+def check_same_size(spec: Spec, data: DataIndex, current: Charter, current_data: DataIndex) -> None:
+    """Raises WaggleError unless the new spec's model can take the weights of the run that is going."""
+    old = located(current.spec, Path(spec.model.path) if spec.model.path else None)
+    if (spec.model, data.vocab_size) != (old.model, current_data.vocab_size):
+        models = (build_model(*each) for each in ((old, current_data), (spec, data)))
+        before, after = (sum(p.numel() for p in model.parameters() if p.requires_grad) for model in models)
+        if before != after:
+            raise WaggleError(
+                f"The run trains {before:,} weights, and the new model {after:,}. Leave out --from-state."
+            )
 
 
 def signed_after(charter: Charter, current: Charter | None, owner: Wallet) -> Charter:

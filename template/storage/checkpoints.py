@@ -76,10 +76,17 @@ class Checkpoints:
         paths = [*sorted(self._runs.glob("*/checkpoints/round-*.safetensors")), *self.saved()]
         return {about.state_hash: path for path in paths if (about := _readable(path)) and about.state_hash}
 
+    def _last(self) -> About | None:
+        return next(filter(None, map(_readable, [self.latest, *reversed(self.saved())])), None)
+
     def begin(self, about: About) -> Path | None:
         """Set the checkpoints aside if they are of another run than `about`. Returns their new folder."""
-        last = next(filter(None, map(_readable, [self.latest, *reversed(self.saved())])), None)
-        if last is None or last.same_run(about):
+        last = self._last()
+        return None if last is None or last.same_run(about) else self.set_aside()
+
+    def set_aside(self) -> Path | None:
+        """Move the last and the best to a folder in which nothing is pruned, and return it."""
+        if (last := self._last()) is None:
             return None
         name = f"{last.spec.name}-round-{last.round}"
         homes = (self._runs / (f"{name}-{number}" if number > 1 else name) for number in count(1))

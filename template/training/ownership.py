@@ -25,6 +25,10 @@ class LearnerOwner:
         self._learner = make_learner(spec, data, self._compute, self._halt)
         return self._learner
 
+    def holds(self, learner: Learner) -> bool:
+        """Whether that one can still train and measure."""
+        return learner is self._learner
+
     def preview(self, spec: Spec, data: DataIndex) -> Learner:
         """A spec's model on this rank's CPU, for its size and first weights. The node's learner stays as it is."""
         return Learner(spec, data, self._compute.model_copy(update={"device": "cpu", "compile": False}))

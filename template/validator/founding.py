@@ -2,23 +2,23 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 
 from template import consensus
-from template.averaging.parts import Layout
 from template.averaging.state import State
 from template.errors import Setback, WaggleError
-from template.metagraph import Metagraph
+from template.metagraph import Metagraph, Neuron
 from template.node.head import Head
 from template.node.node import Node
 from template.node.recovery import Search
 from template.node.run import Run
 from template.node.seals import Lead
-from template.protocol import Charter, Kind
+from template.protocol import NO_DIGEST, Charter, Commitment, Kind
 from template.validator.first_weights import first_weights
 from template.validator.sealing import seal_genesis
 
 FINALITY_BLOCKS = 2  # by which the finalized block is older than the newest, at least
-QUIET_ROUNDS = 2  # with no seal by another validator, before its run counts as lost
+QUIET_ROUNDS = 2  # with no seal, before a run counts as lost
 
 
 def turn_to_found(metagraph: Metagraph, hotkey: str) -> int:
@@ -38,28 +38,33 @@ class SealDates:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._dates: dict[str, float] = {}  # seconds since 1970, by digest
+        # The run's validators may have left. Anyone can commit, so the others' word counts only up to this start.
+        self._others = max((self._date(neuron) for neuron, _ in self._trained()), default=0.0)
         self.latest()
+
+    def _trained(self) -> list[tuple[Neuron, Commitment]]:
+        commitments = consensus.commitments(self._node.metagraph)
+        return [(neuron, each) for neuron, each in commitments if each.round and each.digest != NO_DIGEST]
+
+    def _date(self, neuron: Neuron) -> float:
+        blocks = self._node.metagraph.block + FINALITY_BLOCKS - neuron.committed_at
+        return time.time() - blocks * self._node.chain.block_time
 
     def latest(self) -> float:
         """Of those that the node sees now."""
-        metagraph = self._node.metagraph
-        final_at = time.time() - FINALITY_BLOCKS * self._node.chain.block_time
-        dates = {}
-        for neuron, commitment in consensus.commitments(metagraph):
-            if commitment.kind is Kind.SEAL and commitment.round and neuron.permit:
-                date = final_at - (metagraph.block - neuron.committed_at) * self._node.chain.block_time
-                dates[commitment.digest] = self._dates.get(commitment.digest, date)
-        self._dates = dates
-        return max(dates.values(), default=0.0)
+        seals = [(neuron, each.digest) for neuron, each in self._trained() if each.kind is Kind.SEAL and neuron.permit]
+        self._dates = {digest: self._dates.get(digest) or self._date(neuron) for neuron, digest in seals}
+        return max([self._others, *self._dates.values()])
 
 
 class Founding:
     """One try at it. A trained model is given up only for a charter that the owner signed later than the run's."""
 
-    def __init__(self, node: Node, charter: Charter, since: int, last_sealed: float) -> None:
+    def __init__(self, node: Node, charter: Charter, started: int, since: int, last_sealed: float) -> None:
         self._node = node
         self._charter = charter
-        self._since = since  # the block at which the charter came
+        self._started = started  # the block at which this node did
+        self._since = since  # and at which the charter came
         self._last_sealed = last_sealed  # as `SealDates` has it
 
     async def attempt(self) -> None:
@@ -79,11 +84,16 @@ class Founding:
     def _is_its_turn(self) -> bool:
         metagraph = self._node.metagraph
         me = self._node.wallet.hotkey
-        length = self._charter.spec.timing.blocks
-        others = [claim.neuron for claim in consensus.claims(metagraph) if claim.has_seal and claim.neuron.hotkey != me]
-        sealed_at = [n.committed_at for n in others if consensus.may_seal(metagraph, self._charter.spec, n.hotkey, me)]
-        since = max([self._since, *(block + QUIET_ROUNDS * length for block in sealed_at)])
-        return metagraph.block >= since + turn_to_found(metagraph, me) * length
+        spec = self._charter.spec
+        length = spec.timing.blocks
+        sealing = [claim for claim in consensus.claims(metagraph) if claim.has_seal]
+        waits = [self._since]
+        if consensus.has_had_a_run(metagraph):
+            waits.append(self._started + length)  # for those who hold it to come back
+        for claim in (claim for claim in sealing if consensus.may_seal(metagraph, spec, claim.neuron.hotkey, me)):
+            rounds_to_go = self._charter.from_round - 1 - claim.commitment.round
+            waits.append(claim.neuron.committed_at + max(QUIET_ROUNDS, rounds_to_go) * length)
+        return metagraph.block >= max(waits) + turn_to_found(metagraph, me) * length
 
     async def _as_the_first_run(self) -> None:
         node = self._node
@@ -102,7 +112,7 @@ class Founding:
         if not self._is_later_than(leads[0] if leads else None):
             return
         run = await Run.preview(node, charter)
-        last = await self._last_head(search, leads, run) if charter.amends or charter.state else None
+        last = await self._last_head(search, leads) if charter.amends or charter.state else None
         number = max(consensus.last_round_named(node.metagraph), leads[0].seal.round if leads else 0) + 1
         if not charter.amends:
             weights = await first_weights(node, run, last.state if last else None, search.sources)
@@ -122,11 +132,6 @@ class Founding:
             raise Setback("the charter at hand is older than the lost run's last seal. The owner must sign another")
         return True
 
-    async def _last_head(self, search: Search, leads: list[Lead], run: Run) -> Head | None:
-        """The old run's state needs none of its data, which may be what was lost."""
-
-        async def as_under(old: Charter) -> Run:
-            return replace(run, charter=old, spec=old.spec, layout=Layout(old.spec.codec, run.layout.size))
-
-        amends = self._charter.amends
-        return await search.newest((lead for lead in leads if amends in (None, lead.seal.run)), as_under)
+    async def _last_head(self, search: Search, leads: list[Lead]) -> Head | None:
+        wanted = (lead for lead in leads if self._charter.amends in (None, lead.seal.run))
+        return await search.newest(wanted, partial(Run.outline, self._node))

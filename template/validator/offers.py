@@ -31,6 +31,7 @@ class Offers:
         self._looked = node.metagraph
         self._may_look_at = 0.0  # by the event loop's clock
         self._passing_on: asyncio.Task[None] | None = None
+        self._too_old: set[str] = set()  # the peer IDs that cannot read it
         self.since = node.metagraph.block  # when the charter came
         if self._path.exists():
             with surviving(f"take up {self._path}"):
@@ -70,6 +71,7 @@ class Offers:
         if self._charter is None or charter.supersedes(self._charter, self._metagraph.owner):
             self._charter = charter
             self.since = self._metagraph.block
+            self._too_old.clear()
             node.obstacles.clear(Cause.RELEASE)
             log.info("The owner's latest charter is %s, from round %d", charter.digest[:12], charter.from_round)
             with surviving("store that charter"):
@@ -102,6 +104,10 @@ class Offers:
         async def offer(peer: Peer) -> None:
             with suppress(Setback, BadMessage, TimeoutError):
                 async with asyncio.timeout(2 * node.chain.block_time):
-                    await node.swarm.link.ask(peer, request, 0)
+                    _, refusal = await node.swarm.link.ask(peer, request, 0)
+                if b"too old" in refusal:  # it would log that again at every offer
+                    self._too_old.add(peer.peer_id)
 
-        await together(offer(peer) for peer in validator_peers(node) if peer.peer_id != node.swarm.peer_id)
+        await together(
+            offer(peer) for peer in validator_peers(node) if peer.peer_id not in {node.swarm.peer_id, *self._too_old}
+        )

@@ -8,10 +8,11 @@ from torch import Tensor
 from template import consensus
 from template.averaging.state import State
 from template.consensus import Round
-from template.errors import Setback, WaggleError
+from template.errors import Setback
 from template.node.follower import Follower
 from template.node.head import Head
 from template.node.node import Node
+from template.node.obstacles import passing
 from template.node.run import Run, callable_peers, validator_peers
 from template.node.seals import read_charter
 from template.protocol import Charter
@@ -35,6 +36,7 @@ class Succession:
         self._node = node
         self._offers = Offers(node)
         self._dates = SealDates(node)
+        self._started = node.metagraph.block
         self._preparing: tuple[tuple[str, str], asyncio.Task[_Prepared]] | None = None  # for a charter and a run
         self._prepared: _Prepared | None = None
         self._due_since: int | None = None  # the round
@@ -44,7 +46,7 @@ class Succession:
         last_sealed = self._dates.latest()
         if (charter := self._offers.latest) is not None:
             self._offers.pass_on()
-            await Founding(self._node, charter, self._offers.since, last_sealed).attempt()
+            await Founding(self._node, charter, self._started, self._offers.since, last_sealed).attempt()
 
     async def due(self, follower: Follower, round_: Round) -> Run | None:
         """A preview of the run under the offered charter, if this round's seal should bring it in. Raises Setback."""
@@ -82,16 +84,16 @@ class Succession:
             raise Setback("its data and model are still on their way")
         if task.exception() is not None:
             self._preparing = None
-        try:
+        with passing():
             return task.result()
-        except WaggleError as error:  # which must not stop the run that is going
-            raise Setback(str(error)) from error
 
     async def _prepare(self, charter: Charter, head: Head) -> _Prepared:
         node = self._node
         sources = [*validator_peers(node), *callable_peers(node)]
-        if charter.amends not in (None, head.run.digest):  # the seal that started that run was rolled back
-            charter = await read_charter(node, charter.run, sources)
+        if charter.amends not in (None, head.run.digest):
+            charter = await read_charter(node, charter.run, sources)  # its seal may have been rolled back
+            if not charter.supersedes(head.run.charter, node.metagraph.owner):
+                raise Setback("it amends a run that has since been replaced. The owner must sign another")
         run = await Run.preview(node, charter)
         if charter.amends and run.layout.counts != head.run.layout.counts:
             raise Setback("the amendment changes the shape of the state")

@@ -55,6 +55,11 @@ class WeightSetter:
         self._unearned = "burn"  # as the run in force has it
         self._troubles: set[str | None] = set()
 
+    @property
+    def is_troubled(self) -> bool:
+        """Whether a refusal or a loss has been warned of, and no weights have been set since."""
+        return bool(self._troubles)
+
     async def update(self, run: Run, standings: Standings, *, wait: bool = False) -> None:
         """Set settled weights if they are due. With `wait`, set any as soon as they are due. Raises Setback."""
         self._unearned = run.spec.scoring.unearned

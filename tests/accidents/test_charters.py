@@ -146,3 +146,21 @@ async def test_the_owner_chooses_what_becomes_of_weight_that_no_one_has_earned(s
         await story.offer(story.owner.sign(story.spec.changed(scoring={"unearned": choice}), amends=run, ends=True))
         await story.rounds(8)
         assert set(map(int, re.findall(r"UID (\d+)", story.said("validator-1", "Weights committed")[-1]))) == paid
+
+
+@simulated()
+async def test_a_model_that_cannot_be_built_at_a_change_of_charter_ends_no_neuron(story):
+    await story.begin()
+    with patch("template.training.ownership.make_learner", side_effect=WaggleError("Pass its folder")):
+        await story.offer(story.owner.sign(story.spec.changed(save_every=2), amends=story.head().seal.run))
+        await story.rounds(8)
+    assert 0 < len(story.said("miner-1", "Pass its folder")) <= 3 and len(story.warnings("validator-1")) <= 8
+    await story.all_is_well()
+
+
+@simulated()
+async def test_weights_that_the_chain_will_not_take_show_in_the_metric(story):
+    story.ledger.rules = story.ledger.rules.model_copy(update={"weights_version": 10**9})
+    await story.begin()
+    await story.rounds(14)
+    assert story.stuck_on("validator-1") == {"weights"} and len(story.said("validator-1", "Upgrade Waggle")) == 1

@@ -48,15 +48,19 @@ def waits_out(lag, witnesses, held=5):
 def test_a_node_that_is_behind_waits_longer_while_it_may_be_the_one_at_fault():
     lag = Lag.of(claim(9), CALENDAR.round(9).seal, None)
     assert (
-        waits_out(lag, None) == waits_out(lag, Witnesses(4, 0, 0)) == waits_out(lag, Witnesses(4, 3, 2)) == [10, 11, 12]
+        waits_out(lag, None)
+        == waits_out(lag, Witnesses(4, 4, 0, 0))
+        == waits_out(lag, Witnesses(4, 4, 3, 2))
+        == [10, 11, 12]
     )
-    assert waits_out(lag, Witnesses(4, 4, 2)) == [10]
-    assert waits_out(lag, Witnesses(0, 0, 0)) == waits_out(lag, None, held=8) == []
+    assert waits_out(lag, Witnesses(4, 4, 4, 2)) == [10]
+    assert waits_out(lag, Witnesses(4, 0, 0, 0)) == list(range(10, 20))
+    assert waits_out(lag, Witnesses(0, 0, 0, 0)) == waits_out(lag, None, held=8) == []
 
 
 def test_seals_that_no_one_can_supply_do_not_hold_a_validator_back_for_ever():
     first = Lag.of(claim(9), CALENDAR.round(9).seal, None)
     assert Lag.of(claim(9), 10**6, first) is first
     later = Lag.of(claim(12, digest="ef" * 32), CALENDAR.round(12).seal, first)
-    assert waits_out(later, Witnesses(4, 4, 0)) == [10]
-    assert waits_out(later, Witnesses(4, 4, 4))[-1] == 15
+    assert waits_out(later, Witnesses(4, 4, 4, 0)) == [10]
+    assert waits_out(later, Witnesses(4, 4, 4, 4))[-1] == 15

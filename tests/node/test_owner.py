@@ -76,6 +76,12 @@ async def test_the_owner_is_asked_first_and_told_if_a_charter_cannot_take_effect
 
     await refused("No validator that is up has the data", "--data", "other")
     await refused("No node serves the state", "--data", data_folder, "--from-state", "ab" * 32)
+    wider = Path("wider.toml")
+    wider.write_text(TINY_SPEC.replace("hidden_size = 48", "hidden_size = 64"))
+    done = await asyncio.to_thread(
+        waggle, *start[:2], wider, *start[3:], "--data", data_folder, "--from-state", "latest"
+    )
+    assert done.returncode == 78 and "Leave out --from-state" in done.stderr
     with reserved_port() as closed:
         await refused("is not at --data-url", "--data", "other", "--data-url", f"http://127.0.0.1:{closed}/data")
     ledger = net.local.ledger
