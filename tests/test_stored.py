@@ -10,11 +10,15 @@ from template.data.dataset import Dataset
 from template.devnet.history import SavedChain, open_ledger, save_ledger
 from template.devnet.plan import Plan
 from template.devnet.summary import Summary
+from template.node.bookmark import Bookmark
 from template.operator.audit import Audit
 from template.protocol import Charter
 from template.report.journal import read_events, read_receipts
 from template.settings import Compute
 from template.spec import load_spec
+from template.storage.blobs import Blobs
+from template.storage.checkpoints import Checkpoints, read_about, read_group
+from template.storage.history import read_horizon
 from template.validator.books import Books
 from template.workbench.saved import Saved
 from tests.kit import STORED
@@ -83,3 +87,14 @@ def test_a_folder_with_compressed_logs_and_a_signed_fresh_start_passes_its_audit
     assert not [*audit.check_seals(), *(fault for number in audit.rounds for fault in audit.check_round(number))]
     assert audit.rounds == [1, 2, 3, 4, 5, 6] and [start.round for start in audit.fresh_starts] == [4]
     assert len(list(read_receipts(folder))) == 6 * 5 and len(read_events(folder, "round")) == 6
+
+
+def test_a_folder_that_has_seen_two_runs_opens_and_keeps_them_apart():
+    folder = STORED.with_name("0.2.0") / "second-run"
+    mark, charter = Bookmark(folder).mark, Charter.decode((folder / "offered-charter.json").read_bytes())
+    assert (mark.round, mark.steps, mark.run, charter.spec.scoring.unearned) == (8, 2, charter.digest, "share")
+    assert read_horizon(Blobs(folder / "blobs")).first_kept == 0
+    paths = [Checkpoints(home).choose(best=True) for home in (folder / "runs/toy-round-5", folder)]
+    first, second = map(read_about, paths)
+    assert (first.round, second.round, second.run) == (5, 6, mark.run) and first.run not in (None, mark.run)
+    assert read_group(paths[0], "weights")["logits"].any()

@@ -4,6 +4,7 @@ import asyncio
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 from rich.console import Console
 from rich.progress import Progress
@@ -14,7 +15,7 @@ from template.chain.local.server import LocalChain
 from template.devnet.plan import NETUID
 from template.devnet.processes import OUTPUT_FILE, Crew, Member, is_up
 from template.errors import Setback
-from template.report.journal import read_events
+from template.report.journal import latest_events
 from template.report.logs import as_text
 
 RETURN_SECONDS = 120  # for a validator to be started again, when none is up
@@ -38,8 +39,11 @@ def invitation(endpoint: str) -> str:
 
 
 def _round_lines(validators: Sequence[Member], after: int) -> Iterator[tuple[int, str]]:
-    events = {event["round"]: event for member in reversed(validators) for event in read_events(member.dir, "round")}
-    for number, event in sorted(item for item in events.items() if item[0] > after):
+    events = {}
+    for member in reversed(validators):
+        news = takewhile(lambda event: event["round"] > after, latest_events(member.dir, "round"))
+        events |= {event["round"]: event for event in news}
+    for number, event in sorted(events.items()):
         loss = "unknown" if event["loss"] is None else f"{event['loss']:.4f}"
         yield number, f"Round {number}: loss {loss}, state {event['state_hash'][:12]}, roster {event['roster']}"
 

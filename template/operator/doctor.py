@@ -23,7 +23,7 @@ from template.node.placing import settle_in
 from template.operator.enquiry import Visit
 from template.operator.requirements import STATES_HELD, Pace, disk_bytes, typical_rows
 from template.protocol import Request
-from template.report.journal import read_events
+from template.report.journal import latest_events
 from template.settings import Settings, host_of
 from template.storage.bucket import Bucket
 from template.storage.web import Web
@@ -196,14 +196,15 @@ class Doctor:
         """The link is known only from rounds that the validator has played."""
         budget = self._budget()
         disk = await asyncio.to_thread(Disk.timed, self._on_its_disk)
-        rates = [event["link_rate"] for event in read_events(self._folder, "round") if event.get("link_rate")]
+        rates = (event["link_rate"] for event in latest_events(self._folder, "round") if event.get("link_rate"))
+        rate = next(rates, None)
         cap = self._charter.spec.scoring.max_screened
-        capacity = Capacity.of(budget, self._layout, rates[-1] if rates else math.inf, disk, cap)
+        capacity = Capacity.of(budget, self._layout, rate or math.inf, disk, cap)
         miners = len(consensus.miners(self._graph))
         said = f"With one rank, it {capacity}. The subnet has {miners} miners."
         if not capacity.updates:
             return "fail", f"{said} {RAISE_CAPACITY[capacity.limit]}"
-        if not rates:
+        if rate is None:
             needed = min(miners, capacity.updates) * self._layout.update_size / budget.seconds_to_fetch(Load())
             said += f" Its link is measured once it runs, and needs {8 * needed / 1e6:.2g} Mbit/s down."
         if capacity.updates < miners:

@@ -97,11 +97,14 @@ def read_events(folder: Path, event: str) -> list[dict[str, Any]]:
     return list(each_event(folder, event))
 
 
-def last_event(folder: Path, event: str) -> dict[str, Any] | None:
+def latest_events(folder: Path, event: str) -> Iterator[dict[str, Any]]:
+    """Those of one kind, newest first. It reads no further back than it is asked to."""
     for block in Log(folder / EVENTS_FILE).backwards():
-        if found := list(_events_in(block, event)):
-            return found[-1]
-    return None
+        yield from reversed(list(_events_in(block, event)))
+
+
+def last_event(folder: Path, event: str) -> dict[str, Any] | None:
+    return next(latest_events(folder, event), None)
 
 
 def node_folder(folder: Path) -> Path:
