@@ -52,9 +52,7 @@ class Follower:
         node.phases.take()
         log.info("Joined run %s after round %d, at state %s", head.run.spec.name, head.seal.round, head.state.hash)
         if (signer := head.run.charter.signer) != node.metagraph.owner:
-            log.warning(
-                "Its charter is signed by %s, who does not own the subnet now. The validators vouch for it", signer
-            )
+            log.warning("Its charter is signed by %s, who does not own the subnet now", signer)
         follower = cls(node, found is not None, head.run, head.sealer, head.seal, head.state)
         if (mark := node.bookmark.mark) is not None and mark.is_left_behind_by(head.seal, head.run.spec):
             own = await joining.own_head()

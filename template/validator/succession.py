@@ -17,8 +17,9 @@ from template.node.run import Run, callable_peers, validator_peers
 from template.node.seals import read_charter
 from template.protocol import Charter
 from template.validator.first_weights import first_weights
-from template.validator.founding import Founding, SealDates
+from template.validator.founding import Founding
 from template.validator.offers import Offers
+from template.validator.seal_dates import SealDates
 
 WAIT_BLOCKS = 2  # of a round, for a charter's data and model. If they take longer, the old run goes on meanwhile.
 
