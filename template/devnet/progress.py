@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
+from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
@@ -39,7 +40,7 @@ def invitation(endpoint: str) -> str:
 
 
 def _round_lines(validators: Sequence[Member], after: int) -> Iterator[tuple[int, str]]:
-    events = {}
+    events: dict[int, dict[str, Any]] = {}
     for member in reversed(validators):
         news = takewhile(lambda event: event["round"] > after, latest_events(member.dir, "round"))
         events |= {event["round"]: event for event in news}
