@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Self
 
+from template import consensus
 from template.averaging.state import State
 from template.consensus import Round
 from template.errors import Setback, WaggleError
@@ -12,7 +13,7 @@ from template.node.follower import Follower
 from template.node.node import Node, launch, surviving
 from template.node.obstacles import Cause, Waiting
 from template.node.run import Run
-from template.protocol import Seal
+from template.protocol import Kind, Seal
 from template.report.journal import write_event
 from template.training.job import Update
 from template.validator.scorer import Scorer
@@ -25,7 +26,9 @@ from template.validator.weights import WeightSetter
 async def join_as_validator(node: Node, succession: Succession) -> Follower:
     """If there is no run, and the owner's charter is at hand, it starts one."""
     if not node.me.permit:
-        raise Setback(f"UID {node.me.uid} has no validator permit. Add stake, and wait for the next epoch.")
+        kinds = [commitment.kind for neuron, commitment in consensus.commitments(node.metagraph) if neuron == node.me]
+        refusal = Setback if Kind.SEAL in kinds else WaggleError  # one that has validated may get its permit back
+        raise refusal(f"UID {node.me.uid} has no validator permit. Add stake, and wait for the next epoch.")
     if not await node.publish_address():
         raise WaggleError(
             "Miners must be able to call a validator, and no public address was found. Set --axon.external_ip."

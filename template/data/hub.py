@@ -11,12 +11,14 @@ WEIGHT_FILES = ("config.json", "model*.safetensors", "model.safetensors.index.js
 TOKENIZER_FILES = ("*config.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "*.jinja")
 
 
-def _is_final(error: Exception) -> bool:
+def _is_final(error: BaseException) -> bool:
     """Whether the name or the token is at fault, so that another try would fail too."""
     from huggingface_hub.errors import HFValidationError
 
     status = getattr(getattr(error, "response", None), "status_code", None)
-    return isinstance(error, HFValidationError) or status in (400, 401, 403, 404)
+    if isinstance(error, HFValidationError) or status in (400, 401, 403, 404):
+        return True
+    return error.__cause__ is not None and _is_final(error.__cause__)
 
 
 @contextmanager

@@ -47,3 +47,15 @@ async def test_a_charter_comes_into_force_although_no_one_who_is_up_may_seal_und
     await story.rounds(4)
     head = story.head("miner-1")
     assert head.run.charter == charter and head.seal.roster and head.sealer.uid == 2
+
+
+@simulated()
+async def test_a_validator_that_is_started_again_while_it_has_no_permit_is_not_left_down(story):
+    await story.begin()
+    story.stake("validator-1", 0)
+    await story.rounds(1)
+    await story.kill("validator-1")
+    await story.start("validator-1")
+    await story.rounds(1)
+    story.stake("validator-1", 50)
+    await story.all_is_well()

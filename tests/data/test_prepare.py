@@ -1,7 +1,10 @@
 import gzip
 import io
 import json
+import os
 import sqlite3
+import subprocess
+import sys
 import tracemalloc
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +21,7 @@ from template.data.prepare.records import Template
 from template.data.prepare.rows import answer_row
 from template.data.shards import CUT, STARTS, TRAINED
 from template.data.tokenizers import Pretrained, stored_tokenizer
+from template.devnet.processes import reserved_port
 from template.errors import Setback, WaggleError
 from tests.disk import no_room_beyond
 from tests.kit import succeeded, waggle
@@ -124,6 +128,15 @@ def test_a_hub_dataset_is_streamed_to_the_same_digest(run, hub):
     assert json.loads(succeeded(done))["digest"] == run("in.jsonl", JSONL, **QA)[0].digest
     done = waggle("data", "prepare", "hf://datasets/org/none", "--out", "b", *flags, env=hub.environment)
     assert done.returncode == 78 and "org/none" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_hub_that_is_down_is_worth_another_try():
+    with reserved_port() as closed:
+        down = {"HF_ENDPOINT": f"http://127.0.0.1:{closed}", "HF_HOME": "home"}
+        fetch = "from template.data import hub; from template.process import refusals\n"
+        fetch += "with refusals(): hub.download('a/b', None, ['*'])"
+        done = subprocess.run([sys.executable, "-c", fetch], env=os.environ | down, capture_output=True, text=True)
+    assert done.returncode == 1 and "Could not get a/b from the Hub" in done.stderr and "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize("name", ["in.txt", "in.jsonl", "in.json"])
