@@ -10,7 +10,9 @@ from template.node.node import Node
 from template.validator.weights import WeightSetter
 from tests.chain.virtual import in_virtual_time, steady_chain
 
-RUN = SimpleNamespace(charter=SimpleNamespace(ends=False), spec=SimpleNamespace(scoring=SimpleNamespace(window=12)))
+RUN = SimpleNamespace(
+    charter=SimpleNamespace(ends=False), spec=SimpleNamespace(scoring=SimpleNamespace(window=12, unearned="burn"))
+)
 ROUND = 30
 
 
