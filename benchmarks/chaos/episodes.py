@@ -68,7 +68,7 @@ class Episodes:
         """Those who were told may have lost it. The others must hear of it from this one."""
         ledger = self.stage.local.ledger
         least = min(self.stage.validators, key=lambda member: (ledger.slots[member.uid].stake, -member.uid))
-        for _ in range(CALM_ROUNDS):
+        for _ in range(STUCK_ROUNDS * self._round_blocks):  # its supervisor may be starting it again
             if await self.stage.offer(charter, [least]):
                 return
             await self.watch.until(self.watch.block + 1)

@@ -24,6 +24,7 @@ from template.errors import BadMessage, Setback
 from template.operator.enquiry import Visit
 from template.protocol import Charter, Request
 from template.spec import load_spec
+from template.storage.checkpoints import Checkpoints
 
 MINERS = 3
 VALIDATORS = 2
@@ -72,6 +73,7 @@ class Processes(Stage):
             process = self._crew.processes[member.name]
             status = await process.wait()
             signal_group(process, signal.SIGKILL)
+            self.local.expect_clients(len(self.members))
             last_words = (member.dir / OUTPUT_FILE).read_text(errors="replace").rpartition("Settings:")[2]
             unwritten = status == 120 and member.name in self._full  # Python's, when it cannot flush its output
             if (status != 1 and not unwritten) or "Traceback" in last_words:
@@ -118,7 +120,7 @@ class Processes(Stage):
         """Each is stopped, and leaves a checkpoint. No block is made meanwhile."""
         self.local.stall(3600)
         await self._end(self.members, signal.SIGTERM)
-        return list(map(saved_bytes, self.members))
+        return [saved_bytes(member) if Checkpoints(member.dir).saved() else member.name for member in self.members]
 
 
 def bursts(draw: random.Random, count: int) -> list[list[Kind]]:
