@@ -13,6 +13,7 @@ from template.errors import WaggleError, describe, suggest
 
 MAX_SPEC_BYTES = 64 * 1024
 MAX_LAYERS = 1024
+LONGEST_ROUND = 7200  # blocks, which make a day
 SHIPPED = Path(str(files("template"))) / "runs"
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -20,6 +21,11 @@ Url = Annotated[str, Field(pattern=r"^https?://[A-Za-z0-9.:\[\]-]+(/[A-Za-z0-9._
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 ConfigValue = bool | int | float | str
+
+
+def _later(default: Any, **limits: Any) -> Any:
+    """A field that 0.1.0 lacks. A charter leaves it out unless it is chosen, so older nodes can read all others."""
+    return Field(default, exclude_if=lambda value: value == default, **limits)
 
 
 class Section(BaseModel):
@@ -190,9 +196,9 @@ class Timing(Section):
         return self.train + self.reveal + self.screen + self.reduce
 
     @model_validator(mode="after")
-    def _within_history(self) -> Self:
-        if self.blocks > 200:
-            raise ValueError(f"a round of {self.blocks} blocks outlasts a lite node's history. Keep it within 200.")
+    def _within_a_day(self) -> Self:
+        if self.blocks > LONGEST_ROUND:
+            raise ValueError(f"a round of {self.blocks} blocks lasts over a day. Keep it within {LONGEST_ROUND}.")
         return self
 
 
@@ -206,8 +212,8 @@ class Scoring(Section):
     window: int = Field(12, ge=2, le=256)
     max_screened: int = Field(256, ge=1, le=4096)
     min_stake_share: float = Field(0.05, ge=0, le=1)
-    # Left out of a charter unless it is chosen, so that nodes of 0.1.0 can read all others.
-    unearned: Annotated[Literal["burn", "share"], AnyCase] = Field("burn", exclude_if=lambda choice: choice == "burn")
+    unearned: Annotated[Literal["burn", "share"], AnyCase] = _later("burn")
+    receipt_delay: int = _later(0, ge=0, le=256)
 
 
 class Spec(Section):

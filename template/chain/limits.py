@@ -3,14 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from template.spec import Timing
+from template.spec import LONGEST_ROUND, Timing
 
 COMMITMENT_SPACE = 3100  # bytes
 COMMITMENT_FLOOR = 100  # bytes that even the smallest commitment is charged
 UNREVEALED_COMMITS = 10  # of weights
 # An epoch can hold one commitment more than it has rounds, since each may come early or late in its round.
 ROUNDS_IN_AN_EPOCH = COMMITMENT_SPACE // COMMITMENT_FLOOR - 1
-LONGEST_ROUND = 200  # blocks that a spec allows
 
 
 def too_short_for_tempo(timing: Timing, tempo: int) -> str | None:
