@@ -4,18 +4,23 @@ import asyncio
 import logging
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Self
 
 from template.consensus import Round
 from template.errors import Setback, WaggleError
+from template.miner.kept_update import KeptUpdate
 from template.miner.links import Links
+from template.miner.margin import LONG_ROUND_BLOCKS
 from template.miner.packing import pack_update
 from template.miner.receipts import Receipts
 from template.miner.trainer import Trainer
 from template.node.follower import Follower
 from template.node.node import Node, launch
 from template.node.obstacles import Cause
+from template.node.persistence import persist, wait_within
 from template.node.run import validator_peers
+from template.node.upkeep import keeping_up
 from template.protocol import NO_DIGEST, Commitment, Kind, Receipt, digest_of
 from template.tasks import both, together
 from template.training.job import Strategy, Update, train
@@ -24,6 +29,7 @@ log = logging.getLogger("neurons.miner")
 
 
 async def join_as_miner(node: Node) -> Follower:
+    node.in_background(KeptUpdate(node).serve_when_due())
     if not await node.publish_address():
         log.warning("No public address was found, so this miner only calls out. Set --axon.external_ip to reduce.")
     return await Follower.join(node)
@@ -51,8 +57,9 @@ class MinerLoop:
         if not (self.node.settings.batch or self.node.settings.auxiliary):
             await self.trainer.pacer()  # so that the first round does not pay for the timing
         with self.follower.saving_on_exit():
-            async for round_ in self.follower.rounds():
-                await self.play(round_)
+            async with keeping_up(self.follower, self.greet_validators):
+                async for round_ in self.follower.rounds():
+                    await self.play(round_)
 
     async def play(self, round_: Round) -> None:
         run = self.follower.head.run
@@ -64,6 +71,9 @@ class MinerLoop:
             self.follower.check_current(round_)
             if self.node.settings.auxiliary:
                 await self.offer_to_reduce(round_)
+            elif kept := await KeptUpdate(self.node).of(round_, self.follower.head):  # from before a restart
+                await self.commit_again(round_, kept)
+                await self.reveal(round_, kept)
             elif not run.charter.ends:
                 update = await self.train(round_)
                 self.trainer.go_on(update)  # with the next round's rows, in the background
@@ -71,7 +81,7 @@ class MinerLoop:
                 await self.reveal(round_, blobs)
         with obstacles.meeting(Cause.FOLLOWING, f"follow round {round_.number}"):
             async with self.links.before_the_seal(run, self.follower.head.seal, round_):
-                await self.node.chain.wait_for(round_.seal)
+                await wait_within(self.node, round_, round_.seal)
             await self.follower.follow(round_)  # all-reduces and steps
             if run.digest == self.follower.head.run.digest and not run.charter.ends:
                 receipt = await self.fetch_receipt(round_)
@@ -103,7 +113,8 @@ class MinerLoop:
         batch = node.settings.batch and min(node.settings.batch, run.spec.inner.max_batch)  # the owner can lower that
         receipt = self.receipts[-1] if self.receipts else None
         with node.phases.timing("train"):
-            return await self.trainer.train(round_, node.wallet.hotkey, batch, receipt)
+            training = partial(self.trainer.train, round_, node.wallet.hotkey, batch, receipt)
+            return await persist(node, round_, round_.stop - LONG_ROUND_BLOCKS, training, Cause.PLAYING)
 
     async def commit(self, round_: Round, update: Update) -> list[bytes]:
         """Commit to the update on chain, and return its blobs, which are not served yet."""
@@ -113,8 +124,18 @@ class MinerLoop:
         with node.phases.timing("commit"), self.trainer.committing():
             packing = asyncio.to_thread(pack_update, update, run.layout, node.wallet, number=round_.number, **about)
             blobs, _ = await both(packing, self.greet_validators())
-            await self.put_on_chain(round_, digest_of(blobs[0]))
+            await KeptUpdate(node).keep(round_, blobs)
+            await persist(node, round_, round_.stop, partial(self.put_on_chain, round_, digest_of(blobs[0])))
         return blobs
+
+    async def commit_again(self, round_: Round, blobs: Sequence[bytes]) -> None:
+        """Unless the chain shows that commitment, or it would come too late."""
+        node = self.node
+        digest = digest_of(blobs[0])
+        await node.look()
+        shown = node.me.commitment == Commitment(Kind.UPDATE, round_.number, node.swarm.peer_id, digest).encode()
+        if not shown and node.metagraph.block <= round_.stop:
+            await persist(node, round_, round_.stop, partial(self.put_on_chain, round_, digest))
 
     async def put_on_chain(self, round_: Round, digest: str) -> None:
         commitment = Commitment(Kind.UPDATE, round_.number, self.node.swarm.peer_id, digest)
@@ -122,8 +143,10 @@ class MinerLoop:
 
     async def reveal(self, round_: Round, blobs: Sequence[bytes]) -> None:
         """Serve the update once the commit deadline is final, when no one can copy it into this round."""
-        await self.node.chain.wait_for(round_.commit)
+        await wait_within(self.node, round_, round_.commit)
         await self.links.serve_update(round_, blobs)
+        if round_.is_long:  # either side may have restarted since the commitment
+            await self.greet_validators()
 
     async def fetch_receipt(self, round_: Round) -> Receipt | None:
         node = self.node

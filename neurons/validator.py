@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Self
 
 from template import consensus
@@ -12,15 +13,21 @@ from template.errors import Setback, WaggleError
 from template.node.follower import Follower
 from template.node.node import Node, launch, surviving
 from template.node.obstacles import Cause, Waiting
+from template.node.persistence import persist
 from template.node.run import Run
+from template.node.training_phase import progress_of
+from template.node.upkeep import keeping_up
 from template.protocol import Kind, Seal
 from template.report.journal import write_event
 from template.training.job import Update
+from template.validator.kept_reference import KeptReference
 from template.validator.scorer import Scorer
 from template.validator.sealing import announce, check_stake, proposing, seal_idle_round, seal_round
 from template.validator.settling import Settling
 from template.validator.succession import Succession
 from template.validator.weights import WeightSetter
+
+QUIET_BLOCKS = 10  # before a seal deadline, in which no weights are sent that the seal would have to wait for
 
 
 async def join_as_validator(node: Node, succession: Succession) -> Follower:
@@ -56,11 +63,13 @@ class ValidatorLoop:
         return validator
 
     async def run(self) -> None:
+        await self.scorer.disclose()
         with surviving("rehearse a round"):
             await self.scorer.means()  # so that the first round does not pay for it
         with self.follower.saving_on_exit():
-            async for round_ in self.follower.rounds():
-                await self.play(round_)
+            async with keeping_up(self.follower, self.keep_up):
+                async for round_ in self.follower.rounds():
+                    await self.play(round_)
         await self.weights.update(self.follower.head.run, self.scorer.standings, wait=True)
 
     async def play(self, round_: Round) -> None:
@@ -68,6 +77,7 @@ class ValidatorLoop:
         obstacles = self.node.obstacles
         next_run = follower.head.run
         proposal = None
+        await self.scorer.disclose()
         check_stake(self.node, follower.head.run.spec)
         with obstacles.meeting(Cause.CHARTER, "bring in the owner's new charter"):
             next_run = await self.succession.due(follower, round_) or next_run
@@ -77,12 +87,22 @@ class ValidatorLoop:
                     proposal = await self.propose(round_, next_run)
                 with obstacles.meeting(Cause.FOLLOWING, f"follow round {round_.number}"):
                     await follower.follow(round_, proposal=proposal)  # the winning seal need not be this validator's
-            with obstacles.meeting(Cause.WEIGHTS, "set weights"):  # which takes blocks, and does not wait for the books
-                await self.weights.update(follower.head.run, self.scorer.standings)
-                if self.weights.is_troubled:
-                    raise Waiting("No weights are set until that is mended")
+            await self.scorer.disclose()
+            await self.set_weights()  # which takes blocks, and does not wait for the books
         merged = roster(follower.head.seal, round_.number)
         await follower.finish(round_, loss=await self.loss(), roster=merged, **self.scorer.take_figures())
+
+    async def set_weights(self) -> None:
+        with self.node.obstacles.meeting(Cause.WEIGHTS, "set weights"):
+            await self.weights.update(self.follower.head.run, self.scorer.standings)
+            if self.weights.is_troubled:
+                raise Waiting("No weights are set until that is mended")
+
+    async def keep_up(self) -> None:
+        """Within a long round. The chain stops counting a validator whose weights are older than its cutoff."""
+        block = self.node.metagraph.block
+        if not 0 <= self.follower.head.calendar.round_at(block).seal - block <= QUIET_BLOCKS:
+            await asyncio.shield(self.node.in_background(self.set_weights()))  # the run's last weights wait for these
 
     async def propose(self, round_: Round, next_run: Run) -> State | None:
         """Seal the round. Returns the state after it, unless no one trains in it."""
@@ -101,7 +121,8 @@ class ValidatorLoop:
 
     async def score(self, round_: Round, next_run: Run) -> State:
         last_tally = self.scorer.tally
-        reference = await self.train_reference(round_)
+        training = partial(self.train_reference, round_)
+        reference = await persist(self.node, round_, round_.commit, training, Cause.PLAYING)
         screening = await self.scorer.screen(round_, reference.delta)
         self.settling.start(screening)  # what only sets pay is measured from now on, in the background
         with self.node.phases.timing("seal"), (await self.scorer.means()).publishing(self.node.chain.block_time):
@@ -112,8 +133,15 @@ class ValidatorLoop:
         node = self.node
         secret = node.identity.sign(f"waggle/reference/{round_.number}".encode()).hex()
         means = await self.scorer.means()
+        head = self.follower.head
+        progress = await progress_of(node, head, round_, secret, round_.last_call)
+        kept = KeptReference(node.folder, progress.task)
         with node.phases.timing("train"):
-            return await means.reference.train(node.chain, self.follower.head, round_, secret)
+            if (reference := await kept.find()) is None:
+                reference = await means.reference.train(node.chain, head, round_, secret, progress)
+                await kept.keep(round_, reference)
+        progress.discard()
+        return reference
 
     async def note_joining(self) -> None:
         """The event tells an audit where to find the data and the model."""

@@ -1,7 +1,7 @@
 """Round timing and which seal counts, as pure functions of the metagraph."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from template.errors import BadMessage
 from template.metagraph import Metagraph, Neuron
@@ -11,6 +11,11 @@ from template.spec import Spec, Timing
 SEALERS = 3
 IDLE_ROUNDS = 10  # without a seal, after which a validator's stake no longer stands in the way of smaller ones
 COMMIT_MARGIN = 4  # blocks before a deadline at which a write must leave: the head is ahead of the finalized block
+SHORT_ROUND = 200  # blocks. Release 0.1.0 allows no more, and a lite node keeps the state of all of them.
+
+
+def is_long(timing: Timing) -> bool:
+    return timing.blocks > SHORT_ROUND
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,10 @@ class Round:
     end: int
 
     @property
+    def is_long(self) -> bool:
+        return self.end - self.start > SHORT_ROUND
+
+    @property
     def stop(self) -> int:
         """Where training stops, to leave time for the commitment."""
         return self.commit - COMMIT_MARGIN
@@ -36,8 +45,11 @@ class Round:
 
     @property
     def rows_block(self) -> int:
-        """The block whose hash seeds the miners' rows: that at which training stopped in the round before."""
-        return self.stop - (self.end - self.start)
+        """The block whose hash seeds the miners' rows: that at which training stopped in the round before.
+
+        A lite node drops only the state of old blocks, so it has this hash however long the round is.
+        """
+        return max(0, self.stop - (self.end - self.start))  # a devnet's chain can be younger than a round
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,11 @@ class Calendar:
 
     def round_at(self, block: int) -> Round:
         return self.round(max(0, block - self.start_block) // self.timing.blocks)
+
+    def last_deadline_by(self, block: int) -> int:
+        """The number of the latest round whose seal deadline has passed at that block."""
+        round_ = self.round_at(block)
+        return round_.number if block >= round_.seal else round_.number - 1
 
 
 @dataclass(frozen=True)
@@ -92,6 +109,21 @@ def claims(metagraph: Metagraph, min_stake_share: float = 0.0) -> list[Claim]:
         if commitment.kind is Kind.SEAL:
             found.append(Claim(neuron, commitment))
     return found
+
+
+def as_it_stood(later: Metagraph, block: int) -> Metagraph:
+    """The subnet at a block whose state is gone, from a later one. The chain notes when each commitment was made.
+
+    One that was made since is left out. A validator's stays, as every rule for seals goes by its date.
+    Stakes and addresses are the later ones.
+    """
+    validating = {claim.neuron.uid for claim in claims(later)}
+
+    def then(neuron: Neuron) -> Neuron:
+        stands = neuron.committed_at <= block or neuron.uid in validating
+        return neuron if stands else replace(neuron, commitment=None, committed_at=0)
+
+    return Metagraph(block, later.owner, tuple(map(then, later.neurons)))
 
 
 def active(metagraph: Metagraph, timing: Timing) -> list[Claim]:

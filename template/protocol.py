@@ -385,6 +385,7 @@ class Report(Message):
     has_model: bool = False  # it was given a local base model
     serves_state: bool = False
     saved_state: bool = False  # as a checkpoint
+    public_round: Count | None = None  # the newest whose receipts a validator serves to anyone
 
 
 class Request(Message):

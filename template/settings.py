@@ -248,6 +248,12 @@ class Settings(Account, Compute, Storage, Monitoring):
         None,
         "Miners: rows in a step, up to max_batch; the most that a round has time for if unset.",
     )
+    progress_seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)] = option(
+        "--neuron.progress_seconds",
+        "WAGGLE_PROGRESS_SECONDS",
+        600,
+        "The least time between two saves of a round's training, from which a restart goes on.",
+    )
     keep_rounds: Annotated[int, Field(ge=2)] = option(
         "--neuron.keep_rounds", "WAGGLE_KEEP_ROUNDS", 3, "Rounds whose updates stay on disk."
     )

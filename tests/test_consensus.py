@@ -3,6 +3,7 @@ from dataclasses import replace
 from template import consensus
 from template.consensus import Calendar, Round
 from template.metagraph import Metagraph, Neuron
+from template.node.choice import known_winner
 from template.protocol import NO_DIGEST, Commitment, Kind
 from template.spec import Timing
 from tests.kit import DIGEST, PEER_ID
@@ -57,3 +58,31 @@ def test_only_the_three_best_live_validators_seal():
 def test_a_miner_with_a_permit_is_still_a_miner():
     neurons = (Neuron(0, "owner"), validator(1, 9), Neuron(2, "rich", stake=5, permit=True), Neuron(3, "poor"))
     assert [miner.uid for miner in consensus.miners(Metagraph(0, "owner", neurons))] == [2, 3]
+
+
+def test_a_chain_that_is_younger_than_a_round_seeds_the_rows_from_its_first_block():
+    assert consensus.Calendar(Timing(train=20, reduce=900), -900).round(1).rows_block == 0
+
+
+def test_the_last_seal_deadline_is_counted_from_its_own_block():
+    assert [CALENDAR.last_deadline_by(block) for block in (216, 217, 236, 237)] == [4, 5, 5, 6]
+
+
+def test_a_later_metagraph_is_cut_back_to_the_commitments_that_stood_at_a_block():
+    update = Commitment(Kind.UPDATE, 5, PEER_ID, DIGEST).encode()
+    miners = [Neuron(uid, f"h{uid}", commitment=update, committed_at=ROUND.commit + uid - 2) for uid in (2, 3)]
+    later = Metagraph(10_000, "owner", (validator(1, 100), *miners))
+    then = consensus.as_it_stood(later, ROUND.commit)
+    assert then.block == ROUND.commit and consensus.claims(then) == consensus.claims(later)
+    assert [miner.commitment for miner in consensus.miners(then)] == [update, None]
+
+
+def test_no_lesser_seal_wins_because_the_leader_has_replaced_its_own_since():
+    def known(*neurons):
+        then = consensus.as_it_stood(Metagraph(10_000, "owner", neurons), ROUND.seal)
+        claim = known_winner(then, CALENDAR, 0.1)
+        return claim and claim.neuron.uid
+
+    assert known(validator(1, 100, number=6), validator(2, 50)) is None
+    assert known(validator(1, 100, late=1), validator(2, 50)) == 2
+    assert known(validator(1, 100), validator(2, 50, number=6)) == 1

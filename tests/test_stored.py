@@ -10,16 +10,21 @@ from template.data.dataset import Dataset
 from template.devnet.history import SavedChain, open_ledger, save_ledger
 from template.devnet.plan import Plan
 from template.devnet.summary import Summary
+from template.miner.kept_update import Window
 from template.node.bookmark import Bookmark
+from template.node.progress import Milestone
 from template.operator.audit import Audit
-from template.protocol import Charter
+from template.protocol import Charter, Manifest, digest_of
 from template.report.journal import read_events, read_receipts
 from template.settings import Compute
 from template.spec import load_spec
 from template.storage.blobs import Blobs
 from template.storage.checkpoints import Checkpoints, read_about, read_group
+from template.storage.delayed import read_delayed
 from template.storage.history import read_horizon
+from template.storage.parcels import Parcel
 from template.validator.books import Books
+from template.validator.kept_reference import Finished
 from template.workbench.saved import Saved
 from tests.kit import STORED
 
@@ -98,3 +103,23 @@ def test_a_folder_that_has_seen_two_runs_opens_and_keeps_them_apart():
     first, second = map(read_about, paths)
     assert (first.round, second.round, second.run) == (5, 6, mark.run) and first.run not in (None, mark.run)
     assert read_group(paths[0], "weights")["logits"].any()
+
+
+def test_the_work_that_was_kept_in_a_long_round_opens(tmp_path):
+    folder = shutil.copytree(STORED.with_name("0.2.0") / "long-round", tmp_path / "node")
+    training = Parcel(folder, "training", Milestone)
+    assert (training.label().task.round, training.label().batch, training.label().rows) == (2, 4, 12)
+    tensors = training.tensors()
+    assert tensors["weights"].shape == (1024,) and tensors["memory/logits/step"] == 3
+    reference = Parcel(folder, "reference", Finished)
+    assert reference.label().rows == 16 and reference.tensors()["delta"].any()
+    update = Parcel(folder, "update", Window)
+    manifest, *parts = (values.numpy().tobytes() for _, values in sorted(update.tensors().items()))
+    assert update.label().round == 1 and Manifest.decode(manifest).parts == tuple(map(digest_of, parts))
+
+
+def test_delayed_receipts_open_and_are_still_delayed():
+    folder = STORED.with_name("0.2.0") / "long-round"
+    (delayed,) = read_delayed(folder)
+    assert delayed == Books.decode((folder / "standings.json").read_bytes()).delayed and delayed.opens_in == 3
+    assert delayed.tally.receipts == {receipt.uid: receipt.digest for receipt in delayed.receipts}

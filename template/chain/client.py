@@ -77,6 +77,11 @@ class Chain:
     async def block(self) -> int:
         return await self._heads.now()
 
+    @property
+    def last_seen(self) -> int:
+        """The height as it was last heard. It asks nothing, and so may be behind."""
+        return self._heads.latest
+
     async def wait_for(self, block: int) -> None:
         """Idle until `block` is final. The local chain hurries on while every neuron idles."""
         await self._heads.reach(block, idle=True)

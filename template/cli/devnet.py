@@ -29,6 +29,9 @@ def devnet(
     commit_reveal: Annotated[
         bool | None, typer.Option(help="Hide weights until the next epoch, as a live chain does; on for a new devnet.")
     ] = None,
+    batch: Annotated[
+        list[int] | None, typer.Option(min=1, metavar="ROWS", help="An honest miner's rows in a step. One for each.")
+    ] = None,
 ) -> None:
     """Run a whole subnet on this machine, one process for each neuron."""
     spec = load_spec(run) if run else None
@@ -38,7 +41,8 @@ def devnet(
     from template.devnet.summary import show
 
     folder = (dir or Path(time.strftime("devnet-%Y%m%d-%H%M%S"))).resolve()
-    cast = {"miners": miners, "validators": validators, "cheats": tuple(map(str.lower, cheat)) if cheat else None}
+    cheats = tuple(map(str.lower, cheat)) if cheat else None
+    cast = {"miners": miners, "validators": validators, "cheats": cheats, "batches": tuple(batch) if batch else None}
     chain = {"block_time": block_time, "commit_reveal": commit_reveal}
     plan = Plan.settle(folder, spec=spec, data=data and data.resolve(), ranks=ranks, **chain, **cast)
     summary = run_until_stopped(run_devnet(folder, plan, rounds or plan.spec.rounds, out := console(), steady))

@@ -17,6 +17,7 @@ from template.errors import Setback, WaggleError
 from template.process import run_until_stopped
 from template.protocol import Charter, Receipt, Verdict
 from template.report import explain as explaining
+from template.report.delay import delay_notice
 from template.report.ending import ended, last_charter
 from template.report.journal import ScoreLog, node_folder
 from template.report.logs import as_text
@@ -31,10 +32,14 @@ Network = Annotated[str | None, typer.Option("--subtensor.network", help="For --
 Endpoint = Annotated[str | None, typer.Option("--subtensor.chain_endpoint", help="For --netuid, as for a neuron.")]
 
 
+def _delay(charter: Charter | None) -> int:
+    return charter.spec.scoring.receipt_delay if charter else 0
+
+
 def _ask(
     netuid: int | None, network: str | None, endpoint: str | None, uid: int | None, n: int | None
 ) -> tuple[list[Receipt], Charter | None]:
-    """With the charter that has ended the run, if one has. There are then receipts only of a round that is named."""
+    """With the charter in force. If that has ended the run, there are receipts only of a round that is named."""
     if netuid is None:
         raise WaggleError("Name a devnet's or a neuron's folder, or a live subnet with --netuid.")
     flags = {"--netuid": netuid, "--subtensor.network": network, "--subtensor.chain_endpoint": endpoint}
@@ -44,11 +49,12 @@ def _ask(
 
     async def ask() -> tuple[list[Receipt], Charter | None]:
         async with Visit.open(address, netuid) as visit:
-            if (ending := await visit.ending()) is None:
-                return await visit.receipts(uid, n), None
+            charter = await visit.in_force()
+            if charter is None or not charter.ends:
+                return await visit.receipts(uid, n, _delay(charter)), charter
             with suppress(Setback):  # whose advice is to try again
-                return [] if n is None else await visit.receipts(uid, n), ending
-            return [], ending
+                return [] if n is None else await visit.receipts(uid, n), charter
+            return [], charter
 
     return run_until_stopped(ask()) or ([], None)
 
@@ -86,10 +92,13 @@ def scores(
             console(stderr=as_json or as_csv).print(ended(charter), soft_wrap=True)
 
     if folder is None:
-        found, ending = _ask(netuid, network, endpoint, uid, round)
-        if found or not ending or as_json or as_csv:
+        found, charter = _ask(netuid, network, endpoint, uid, round)
+        if found or not (charter and charter.ends) or as_json or as_csv:
             show((receipt for receipt in found if verdict in (None, receipt.verdict)), True)
-        return note_ending(ending)
+        if delay := _delay(charter):
+            newest = found[0].round if found and round is None else None
+            console(stderr=as_json or as_csv).print(delay_notice(delay, newest), soft_wrap=True)
+        return note_ending(charter)
     log = ScoreLog(folder, uid=uid, round=round, verdict=verdict)
     latest_only = not every and (uid, round, verdict) == (None, None, None)
     show(log.latest_round() if latest_only else log.read_on(), True)
@@ -123,6 +132,8 @@ def explain(
         paragraphs = [f"UID {uid} has no receipt yet in the run {charter.spec.name}. The run of its last has ended."]
     else:
         paragraphs = explaining.explain(receipts)
+    if folder is None and receipts and (delay := _delay(charter)):
+        paragraphs.append(delay_notice(delay, receipts[-1].round))
     console().print("\n\n".join(map(as_text, paragraphs)))
 
 

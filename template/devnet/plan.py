@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from pydantic import Field
+
 from template.chain.keys import throwaway_wallet
 from template.data.dataset import Dataset
 from template.data.finding import find_data
@@ -37,11 +39,14 @@ class Plan(Message):
     block_time: float = 12.0
     ranks: int = 1  # of the first honest miner
     commit_reveal: bool = False  # since version 2; `settle` turns it on for a new devnet
+    batches: tuple[int, ...] = Field((), exclude_if=lambda batches: not batches)  # of the honest miners, if fixed
 
     @classmethod
     def settle(cls, folder: Path, **asked: Any) -> Self:
         """Lay out a new devnet, or take up the one in `folder`. What is None was not asked for."""
         asked = {name: value for name, value in asked.items() if value is not None}
+        if "batches" in asked:
+            asked.setdefault("miners", len(asked["batches"]))
         if not (folder / PLAN_FILE).exists():
             (plan := cls(**{"spec": load_spec("demo"), "commit_reveal": True} | asked))._lay_out(folder)
             return plan
@@ -58,11 +63,20 @@ class Plan(Message):
         """Bad input leaves nothing."""
         for cheat in set(self.cheats) - set(CHEATS):
             raise WaggleError(f"There is no cheat {cheat!r}. {suggest(cheat, CHEATS)}")
+        self._check_batches()
         with new_folder(path) as folder:
             dataset = Dataset.open(find_data(self.spec, self.data, folder / "data"))
             charter = sign_charter(self.spec, dataset, throwaway_wallet("owner", folder / WALLETS), NETUID)
             (folder / CHARTER_FILE).write_bytes(charter.encode())
             (folder / PLAN_FILE).write_bytes(self.encode())
+
+    def _check_batches(self) -> None:
+        if self.batches and len(self.batches) != self.miners:
+            counts = f"{len(self.batches)} for {self.miners} miners"
+            raise WaggleError(f"Give one --batch for each honest miner, not {counts}. Or leave out --miners.")
+        most = self.spec.inner.max_batch
+        for batch in (batch for batch in self.batches if not 1 <= batch <= most):
+            raise WaggleError(f"--batch is {batch}, and the run allows 1 to {most}. Change it, or inner.max_batch.")
 
     def members(self, folder: Path) -> list[Member]:
         cast = [
@@ -96,6 +110,9 @@ class Plan(Message):
             flags["--neuron.charter"] = folder / CHARTER_FILE
             flags["--neuron.data"] = find_data(self.spec, self.data, folder / "data")
             flags["--neuron.keep_rounds"] = AUDITED_ROUNDS
+        batches = {f"miner-{number}": batch for number, batch in enumerate(self.batches, 1)}
+        if member.name in batches:
+            flags["--neuron.batch"] = batches[member.name]
         program = [f"neurons.{member.role}"]
         if member.cheat:
             program = ["template.devnet.cheats", member.cheat, accomplice.hotkey, accomplice.peer_id]

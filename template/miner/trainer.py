@@ -11,8 +11,9 @@ from template.miner.ahead import TrainingAhead, steps_to_take_ahead
 from template.miner.margin import Margin
 from template.miner.pacing import Pacer
 from template.node.follower import Follower
+from template.node.progress import SavedProgress
 from template.node.run import Run
-from template.node.training_phase import train_until_deadline
+from template.node.training_phase import progress_of, train_until_deadline
 from template.protocol import Receipt
 from template.training.job import Job, Strategy, Update
 from template.training.tuning import made_up_rows, rehearse
@@ -30,6 +31,7 @@ class Trainer:
         self._pace: tuple[Run, Pacer] | None = None
         self._next: tuple[Job, int] | None = None  # the last job, and the steps to take ahead after it
         self._ahead: TrainingAhead | None = None
+        self._progress: SavedProgress | None = None  # of the last training
         self._margin = Margin()
         follower.before_a_new_learner(self._stop_ahead)
 
@@ -55,7 +57,7 @@ class Trainer:
     async def train(self, round_: Round, name: str, batch: int | None, receipt: Receipt | None = None) -> Update:
         """Run the strategy on the rows that belong to `name`. Raises Setback if the training phase is over.
 
-        With no `batch`, it takes the largest that there is time for.
+        With no `batch`, it takes the largest that there is time for. Saved progress keeps its own batch.
         """
         ahead = await self._stop_ahead()
         start = ahead.head_start(round_) if ahead else None
@@ -63,10 +65,15 @@ class Trainer:
         inner = head.run.spec.inner
         stop = self._margin.stop(round_, self._chain.block_time)
         paced = batch is None
-        if batch is None:  # steps that were taken ahead go on as they began
+        progress = self._progress = await progress_of(self._follower.node, head, round_, name, stop)
+        if (saved := progress.milestone()) is not None:
+            batch = saved.batch
+        elif batch is None:  # steps that were taken ahead go on as they began
             batch = inner.batch if start else await self._paced_batch(stop)
         about: dict[str, Any] = {"name": name, "batch": batch, "receipt": receipt, "head_start": start}
-        trained = await train_until_deadline(self._chain, head, round_, self._strategy, stop=stop, **about)
+        trained = await train_until_deadline(
+            self._chain, head, round_, self._strategy, stop=stop, progress=progress, **about
+        )
         rows = trained.update.rows - (start.rows if start else 0)
         self._margin.note_step(trained.seconds * batch / max(batch, rows))
         if paced:
@@ -78,10 +85,15 @@ class Trainer:
 
     @contextmanager
     def committing(self) -> Iterator[None]:
-        """Time what follows training, so that the next round's stops early enough for it."""
+        """Time what follows training, so that the next round's stops early enough for it.
+
+        Once that has worked, the saved progress is of no more use.
+        """
         began = time.monotonic()
         yield
         self._margin.note_commit(time.monotonic() - began, self._chain.block_time)
+        if self._progress is not None:
+            self._progress.discard()
 
     def go_on(self, update: Update) -> None:
         """Start on the next round's rows if that is needed, from the weights that `update` has reached."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import takewhile
 
 from template import consensus
 from template.consensus import Calendar, Claim, Round
@@ -35,6 +36,18 @@ class Rival:
 
 def is_of(winner: Claim | None, round_: Round) -> bool:
     return winner is not None and winner.commitment.round >= round_.number
+
+
+def known_winner(metagraph: Metagraph, calendar: Calendar, share: float) -> Claim | None:
+    """The winner, unless a better-ranked validator has sealed a later round since the metagraph's block.
+
+    That shows only in a metagraph that was worked out from a later one. The seal that won may be the one it replaced.
+    """
+    if (winner := consensus.winner(metagraph, calendar, share)) is None:
+        return None
+    better = takewhile(lambda claim: claim != winner, consensus.claims(metagraph, share))
+    since = (claim for claim in better if claim.neuron.committed_at > metagraph.block)
+    return None if any(claim.commitment.round > winner.commitment.round for claim in since) else winner
 
 
 def rival_claims(metagraph: Metagraph, calendar: Calendar, share: float, round_: Round) -> list[Claim]:

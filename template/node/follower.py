@@ -13,11 +13,12 @@ from template.averaging.state import State
 from template.consensus import Claim, Round
 from template.errors import Setback
 from template.node.catching_up import CatchUp
-from template.node.choice import Lag, Stay, Witnesses, seal_to_follow
+from template.node.choice import Lag, Stay, Witnesses, known_winner, seal_to_follow
 from template.node.head import Head
 from template.node.joining import Joining
 from template.node.node import Node, surviving
 from template.node.obstacles import MAY_PASS, Cause, passing
+from template.node.persistence import wait_within
 from template.node.recovery import Search
 from template.node.retention import Retention
 from template.node.rivals import Rivals, why_no_seal
@@ -111,6 +112,9 @@ class Follower:
         if self._followed_to < before.seal:
             with node.obstacles.meeting(Cause.FOLLOWING, "catch up"):
                 await self.follow(before, live=False)
+        if round_.is_long:  # that round's deadline may be hours ago, and before this hotkey had a UID
+            with node.obstacles.meeting(Cause.CHAIN, "reach the chain"):
+                await node.look()
         with node.obstacles.meeting(Cause.RECOVERING, "take up the newest state"):
             if self._validating and self.head.ends_at < round_.start:
                 await self._ask_around()
@@ -132,7 +136,7 @@ class Follower:
             seal = await fetch_seal(node, choice)
             same_charter = seal.charter == self.head.seal.charter
             charter = self.head.run.charter if same_charter else await fetch_charter(node, choice, seal)
-            check_calendar(Lead(seal, charter, choice.peer), node.metagraph.block)
+            check_calendar(node, Lead(seal, charter, choice.peer))
             in_time = live and seal.round == round_.number
             state = await self._step(choice, seal, round_, proposal) if in_time else None
             await self._adopt(await self._reach(choice, seal, charter, state))
@@ -158,9 +162,10 @@ class Follower:
 
     async def _choose(self, round_: Round) -> Claim | Stay:
         head = self.head
+        await wait_within(self.node, round_, round_.seal)
         metagraph = await self.node.look(round_.seal)
         share = consensus.least_share(metagraph, head.run.spec)
-        winner = consensus.winner(metagraph, head.calendar, share)
+        winner = known_winner(metagraph, head.calendar, share)
         rivals = await Rivals.read(self.node, head, share, round_)
         choice = seal_to_follow(head.seal, winner, rivals.found)
         return rivals.unread if rivals.unread and isinstance(choice, Stay) else choice

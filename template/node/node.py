@@ -10,8 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from template import consensus
 from template.chain.client import Chain
 from template.chain.keys import Wallet, open_wallet
+from template.chain.refusals import Refused
 from template.data.dataset import SHARD_FOLDER, Dataset
 from template.errors import Setback, WaggleError
 from template.files import remove_leftovers, sole_holder, sole_use
@@ -104,9 +106,21 @@ class Node:
             self.mirror.publish(digests)
 
     async def look(self, block: int | None = None) -> Metagraph:
-        """Wait for `block`, and read the metagraph as it stood then. With no block, as it stands now."""
-        if block is not None:
-            await self.chain.wait_for(block)
+        """Wait for `block`, and read the metagraph as it stood then. With no block, as it stands now.
+
+        If the chain no longer keeps that block's state, it is worked out from the newest.
+        """
+        if block is None:
+            return await self._read(None)
+        await self.chain.wait_for(block)
+        try:
+            return await self._read(block)
+        except Refused as refusal:
+            if refusal.name != "StateDiscarded":
+                raise
+        return consensus.as_it_stood(await self._read(None), block)
+
+    async def _read(self, block: int | None) -> Metagraph:
         self.metagraph = await self.chain.metagraph(block)
         self.swarm.peers.update(self.metagraph)
         return self.metagraph

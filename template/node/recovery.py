@@ -79,7 +79,7 @@ class Search:
         sealer = next((peer for peer in validator_peers(node) if peer.uid == signer.uid), None)
         charter = await charter_of(node, seal, self.sources)
         lead = Lead(seal, charter, sealer or Peer(uid=signer.uid, peer_id=node.swarm.peer_id))
-        return check_calendar(lead, node.metagraph.block)
+        return check_calendar(node, lead)
 
     def _is_vouched_for(self, lead: Lead, *, last_resort: bool) -> bool:
         """By its signer's stake. For a node that has nothing else to go on, most of the subnet's miners will do."""

@@ -1,19 +1,18 @@
 """Getting a seal that a validator has committed to, and the run that it names."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from template import consensus
 from template.chain.keys import verify
-from template.chain.limits import LONGEST_ROUND
-from template.consensus import Calendar, Claim
+from template.consensus import SHORT_ROUND, Calendar, Claim
 from template.errors import BadMessage
 from template.node.charter import checked_charter, signer_of
 from template.node.node import Node
 from template.node.run import FETCH_BLOCKS, Run, callable_peers, validator_peers
 from template.protocol import Charter, Peer, Seal
-from template.spec import Scoring, Timing
+from template.spec import LONGEST_ROUND, Scoring, Timing
 from template.storage.blobs import PUBLIC
 
 SEAL_BLOCKS = 2  # for fetching one
@@ -33,9 +32,25 @@ class Lead:
         return Calendar(self.charter.spec.timing, self.seal.start_block).round(self.seal.round).end
 
 
-def check_calendar(lead: Lead, block: int) -> Lead:
-    """Raises BadMessage if a node that followed it would wait for a round that is far off, or run out of numbers."""
-    if not 0 <= lead.ends_at <= block + LONGEST_ROUND or lead.seal.round > block + 1:
+def _longest_timing(node: Node, charter: Charter) -> Timing:
+    """The default, unless that charter or the one that this node last followed has long rounds."""
+    timings = [charter.spec.timing]
+    if (mark := node.bookmark.mark) is not None and (held := node.blobs.find(mark.charter)) is not None:
+        with suppress(BadMessage):
+            timings.append(Charter.decode(held).spec.timing)
+    return max(filter(consensus.is_long, timings), key=lambda timing: timing.blocks, default=Timing())
+
+
+def check_calendar(node: Node, lead: Lead) -> Lead:
+    """Raises BadMessage if a node that followed it would wait for a round that is far off, or run out of numbers.
+
+    A seal that brings in shorter rounds is itself of a round under the old timing.
+    """
+    block = node.metagraph.block
+    ahead = max(SHORT_ROUND, _longest_timing(node, lead.charter).blocks)
+    if (mark := node.bookmark.mark) is not None and mark.seal == lead.seal.digest:
+        ahead = LONGEST_ROUND  # it passed before, under a timing that this node may have let go since
+    if not 0 <= lead.ends_at <= block + ahead or lead.seal.round > block + 1:
         raise BadMessage(f"its seal puts the end of round {lead.seal.round} at block {lead.ends_at}")
     return lead
 
@@ -96,12 +111,12 @@ async def charter_of(node: Node, seal: Seal, sources: Sequence[Peer]) -> Charter
     charter = await read_charter(node, seal.charter, sources)
     if charter.run != seal.run:
         raise BadMessage("it sealed one run under the charter of another")
-    if not _may_have_owned_the_subnet(node, charter.signer, seal.signer):
+    if not _may_have_owned_the_subnet(node, charter, seal.signer):
         raise BadMessage(f"the charter is not signed by hotkey {node.metagraph.owner}")
     return charter
 
 
-def _may_have_owned_the_subnet(node: Node, signer: str, sealer: str) -> bool:
+def _may_have_owned_the_subnet(node: Node, charter: Charter, sealer: str) -> bool:
     """The chain does not say who owned it before.
 
     A node that holds a charter of today's owner has missed no former one. A node that holds an older charter takes the
@@ -109,9 +124,9 @@ def _may_have_owned_the_subnet(node: Node, signer: str, sealer: str) -> bool:
     """
     owner = node.metagraph.owner
     mark = node.bookmark.mark
-    if mark is None or signer in (owner, mark.owner):
+    if mark is None or charter.signer in (owner, mark.owner):
         return True
-    active = [claim.neuron.hotkey for claim in consensus.active(node.metagraph, Timing())]
+    active = [claim.neuron.hotkey for claim in consensus.active(node.metagraph, _longest_timing(node, charter))]
     return mark.owner != owner and sealer in active[:1]
 
 
@@ -121,7 +136,7 @@ def has_the_stake(node: Node, hotkey: str, charter: Charter, newcomer: str | Non
     mark = node.bookmark.mark
     specs = [charter.spec]
     if charter.signer not in (metagraph.owner, mark and mark.owner):
-        specs.append(charter.spec.changed(scoring=Scoring(), timing=Timing()))
+        specs.append(charter.spec.changed(scoring=Scoring(), timing=_longest_timing(node, charter)))
     return all(consensus.may_seal(metagraph, spec, hotkey, newcomer) for spec in specs)
 
 
@@ -136,7 +151,7 @@ async def fetch_charter(node: Node, claim: Claim, seal: Seal) -> Charter:
 async def fetch_lead(node: Node, claim: Claim) -> Lead:
     with on_trial(node, claim.commitment.digest):
         seal = await fetch_seal(node, claim)
-        return check_calendar(Lead(seal, await fetch_charter(node, claim, seal), claim.peer), node.metagraph.block)
+        return check_calendar(node, Lead(seal, await fetch_charter(node, claim, seal), claim.peer))
 
 
 async def open_run(node: Node, claim: Claim, seal: Seal) -> Run:

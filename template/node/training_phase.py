@@ -1,15 +1,23 @@
 """Running a strategy until the commit deadline: a miner's update, or a validator's reference."""
 
+from __future__ import annotations
+
 import asyncio
 import time
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from template.chain.client import Chain
 from template.consensus import Round
 from template.errors import Setback
 from template.node.head import Head
+from template.node.progress import SavedProgress, Saving, Task
 from template.protocol import Receipt
 from template.training.job import Job, Strategy, Update
+from template.training.progress import Progress
+
+if TYPE_CHECKING:  # it brings in hivemind, which the GPU benchmark does without
+    from template.node.node import Node
 
 
 @dataclass(frozen=True)
@@ -18,8 +26,23 @@ class Trained:
 
     job: Job
     update: Update
-    seconds: float
+    seconds: float  # with those before a restart
     ran_out_of_time: bool
+
+
+async def progress_of(node: Node, head: Head, round_: Round, name: str, stop: int) -> SavedProgress:
+    """Of the training on the rows that belong to `name`, which ends at the block `stop`. Raises Setback."""
+    chain = node.chain
+    task = Task(
+        run=head.run.digest,
+        charter=head.run.charter.digest,
+        round=round_.number,
+        base=head.state.hash,
+        hotkey=name,
+        rows_hash=await chain.block_hash(round_.rows_block),
+    )
+    saving = Saving(node.folder, node.settings.progress_seconds, on_a_stop=round_.is_long)
+    return SavedProgress(saving, task, head.state.weights, (stop - await chain.block()) * chain.block_time)
 
 
 async def train_until_deadline(
@@ -33,6 +56,7 @@ async def train_until_deadline(
     receipt: Receipt | None = None,
     head_start: Update | None = None,
     stop: int | None = None,
+    progress: SavedProgress | None = None,
 ) -> Trained:
     """Run the strategy in a thread, on the rows that belong to `name`. Raises Setback if the phase is over.
 
@@ -48,13 +72,15 @@ async def train_until_deadline(
             weights=head.state.weights,
             round=round_.number,
             outer_steps=head.seal.steps,
-            rows_hash=await chain.block_hash(round_.rows_block),
+            rows_hash=progress.task.rows_hash if progress else await chain.block_hash(round_.rows_block),
             hotkey=name,
             batch=batch,
             out_of_time=passed.is_set,
             receipt=receipt,
             head_start=head_start,
+            progress=progress or Progress(),
         )
         began = time.monotonic()
         update = await asyncio.to_thread(strategy, job)
-        return Trained(job, update, time.monotonic() - began, passed.is_set())
+        earlier = progress.earlier_seconds if progress else 0.0
+        return Trained(job, update, earlier + time.monotonic() - began, passed.is_set())

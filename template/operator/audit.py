@@ -17,6 +17,7 @@ from template.protocol import Charter, DataIndex, Manifest, Receipt, Seal, Tally
 from template.report.journal import last_event
 from template.settings import Compute
 from template.storage.blobs import Blobs
+from template.storage.delayed import read_delayed
 from template.storage.history import read_horizon
 from template.swarm.identity import signed_by_peer
 from template.training.inputs import located
@@ -32,7 +33,7 @@ class Audit:
     def __init__(self, folder: Path, data: Path | None, compute: Compute) -> None:
         self._index = ReceiptIndex(folder)
         self._blobs = Blobs(folder / "blobs")
-        self._shelf = PublicShelf(self._blobs)
+        self._shelf = PublicShelf(self._blobs, (delayed.tally for delayed in read_delayed(folder)))
         self._first_kept = horizon.first_kept if (horizon := read_horizon(self._blobs)) else 0
         notes = self._shelf.tallies
         if not notes:

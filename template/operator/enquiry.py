@@ -16,7 +16,20 @@ from template.consensus import Claim
 from template.errors import BadMessage, Setback
 from template.metagraph import Metagraph
 from template.node.charter import TooOld, checked_charter, signer_of
-from template.protocol import RECEIPT_VERSION, Charter, DataIndex, Peer, Receipt, Request, Seal, Status, digest_of
+from template.protocol import (
+    RECEIPT_VERSION,
+    Charter,
+    DataIndex,
+    Peer,
+    Receipt,
+    Report,
+    Request,
+    Seal,
+    Status,
+    Survey,
+    digest_of,
+)
+from template.report.delay import delay_notice
 from template.swarm.daemon import IPAddress
 from template.swarm.identity import Identity
 from template.swarm.link import Link
@@ -26,7 +39,7 @@ LOOPBACK = ip_address("127.0.0.1")
 
 
 class Missing(Setback):
-    """A validator does not have what was asked for."""
+    """A validator does not have what was asked for, or does not show it to a stranger."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,8 @@ class Visit:
                     status, body = await self.link.ask(peer, request, limit)
         if status is Status.MISSING:
             raise Missing("it does not have that")
+        if status is Status.STRANGER:
+            raise Missing("that is not public")
         if status is not Status.OK:
             raise Setback(body.decode(errors="replace") or "it gave no answer")
         return body
@@ -75,12 +90,11 @@ class Visit:
         signed = await self._blob(claim.peer, seal.charter, Charter.MAX_BYTES)
         return checked_charter(signed, signer_of(signed), self.netuid)  # who may be a former owner
 
-    async def ending(self) -> Charter | None:
-        """The charter that ended the run, if the best-ranked validator that answers is under one."""
+    async def in_force(self) -> Charter | None:
+        """The charter of the best-ranked validator that answers."""
         for claim in (claim for claim in self.claims if claim.has_seal):
             with suppress(Setback, BadMessage):
-                charter = await self._charter(claim)
-                return charter if charter.ends else None
+                return await self._charter(claim)
         return None
 
     async def run(self) -> tuple[Charter, DataIndex]:
@@ -106,17 +120,28 @@ class Visit:
             raise BadMessage("it sent another receipt than the one asked for")
         return receipt
 
-    async def receipts(self, uid: int | None, number: int | None) -> list[Receipt]:
-        """From the best-ranked validator that has any: of round `number`, or else of its latest sealed round."""
+    async def _public_round(self, claim: Claim) -> int:
+        report = Report.decode(await self.ask(claim.peer, Request(survey=Survey()), Report.MAX_BYTES))
+        if report.public_round is None:
+            raise Missing("it has made no round public yet")
+        return report.public_round
+
+    async def receipts(self, uid: int | None, number: int | None, delay: int = 0) -> list[Receipt]:
+        """From the best-ranked validator that has any: of round `number`, or else of its newest public round.
+
+        `delay` is the spec's. With none, that is its latest sealed round.
+        """
         uids = [m.uid for m in consensus.miners(self.metagraph) if uid in (None, m.uid)]
         failures = []
         for claim in (claim for claim in self.claims if claim.has_seal):
-            asked = claim.commitment.round if number is None else number
             try:
+                if (asked := number) is None:
+                    asked = await self._public_round(claim) if delay else claim.commitment.round
                 if found := [receipt for each in uids if (receipt := await self._receipt(claim, asked, each))]:
                     return found
                 failures.append(f"{claim.peer} has none for round {asked}")
             except (Setback, BadMessage) as error:
                 failures.append(f"{claim.peer}: {error}")
         causes = "; ".join(failures) or "no validator has sealed a round"
-        raise Setback(f"No receipts were found ({causes}). Check --uid and --round, or try again in the next round.")
+        cure = delay_notice(delay) if delay else "Check --uid and --round, or try again in the next round."
+        raise Setback(f"No receipts were found ({causes}). {cure}")

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -13,13 +13,17 @@ from template.errors import BadMessage
 from template.protocol import Receipt, Seal, Signed, Tally
 from template.report.journal import SCORES_FILE, messages_in
 from template.report.segments import START, Log, Position
-from template.storage.blobs import PUBLIC, Blobs
+from template.storage.blobs import PUBLIC, Blobs, Loan
 
 
 def is_signed(message: Signed, signer: str) -> bool:
     with suppress(BadMessage):
         return bool(message.verified(verify, signer))
     return False
+
+
+def _loan(data: bytes) -> Loan:
+    return Loan(len(data), lambda: data)
 
 
 class TallyNote(NamedTuple):
@@ -32,9 +36,12 @@ class TallyNote(NamedTuple):
 
 
 class PublicShelf:
-    """`seals` has each one by its digest, less its roster, parts and reducers. `tallies` is in order of round."""
+    """`seals` has each one by its digest, less its roster, parts and reducers. `tallies` is in order of round.
 
-    def __init__(self, blobs: Blobs) -> None:
+    The `delayed` tallies count as being on it, though they may not be public yet.
+    """
+
+    def __init__(self, blobs: Blobs, delayed: Iterable[Tally] = ()) -> None:
         self._blobs = blobs
         self.seals: dict[str, Seal] = {}
         self.forged: set[str] = set()  # the seals whose signatures are wrong
@@ -42,6 +49,10 @@ class PublicShelf:
         for path in (blobs.folder / PUBLIC).glob("[0-9a-f]*"):
             with suppress(BadMessage):  # a message of another kind
                 self._note(path.name, blobs.find(path.name) or b"")
+        loans = {tally.digest: _loan(tally.encode()) for tally in delayed if not blobs.is_public(tally.digest)}
+        blobs.lend("delayed", loans)
+        for digest, loan in loans.items():
+            self._note(digest, loan.read())
         self.tallies.sort()
 
     def _note(self, digest: str, data: bytes) -> None:

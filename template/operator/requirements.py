@@ -7,6 +7,7 @@ from typing import Self
 
 from template.averaging.parts import Layout
 from template.averaging.state import BYTES_PER_VALUE
+from template.consensus import is_long
 from template.data.shards import Row
 from template.node.anchors import step_rounds
 from template.protocol import DataIndex
@@ -16,6 +17,7 @@ from template.training.learner import Learner
 from template.training.tuning import made_up_rows, rehearse
 
 STATES_HELD = 3  # the one in force and the next, an update, and the best weights
+PROGRESS_STATES = 3.5  # weights with AdamW's memory, twice while a save replaces the last; and a kept reference
 
 
 def typical_rows(data: DataIndex, count: int) -> list[Row]:
@@ -51,4 +53,5 @@ def disk_bytes(spec: Spec, layout: Layout, data: DataIndex, settings: Settings, 
     checkpoints = spec.rounds // spec.save_every if settings.checkpoints == "all" else settings.checkpoints
     shards = min(settings.cache_mb << 20, sum(shard.size for shard in data.train))
     states = (checkpoints + 2) + (steps // spec.save_every + 2)  # the last are anchors
-    return states * state + (settings.keep_rounds + 1) * updates * update + steps * average + shards
+    progress = int(PROGRESS_STATES * state) if is_long(spec.timing) else 0
+    return states * state + (settings.keep_rounds + 1) * updates * update + steps * average + shards + progress

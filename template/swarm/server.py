@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 from template.errors import BadMessage
 from template.protocol import Binding, Receipt, Report, Request, Status, Survey
@@ -13,11 +14,16 @@ from template.swarm.gate import Gate
 from template.swarm.peers import PeerMap
 from template.swarm.precedence import Precedence
 
-REPEATS = 4  # times in a round that one peer is sent the same blob
+REPEATS = 4  # times that one peer is sent the same blob, until its allowance is renewed
 STRANGER_REPEATS = 64  # and all peers with no UID together
 log = logging.getLogger(__name__)
 
 TakeCharter = Callable[[bytes], Awaitable[None] | None]  # raises BadMessage
+
+
+class _Delayed(NamedTuple):
+    hotkey: str  # whose it is. A UID can change hands.
+    receipt: bytes
 
 
 class Server:
@@ -35,6 +41,9 @@ class Server:
         self.receipts: dict[tuple[int, int], bytes] = {}  # by round and UID
         self._first_receipts: dict[tuple[int, int], bytes] = {}  # the same in version 1, for nodes of 0.1.0
         self.served: Counter[tuple[int | None, str]] = Counter()  # in this round, by UID and digest
+        self._spent: Counter[tuple[int | None, str]] = Counter()  # the same, since allowances were renewed
+        self._delayed: dict[int, dict[int, _Delayed]] = {}  # by round, and then by UID
+        self._closed: set[int] = set()  # those of the rounds that are not public yet
 
     def read_blobs_with(self, read: Callable[[str], bytes | None]) -> None:
         self.read = read
@@ -54,10 +63,31 @@ class Server:
         self.receipts = {key: line for key, line in self.receipts.items() if key[0] > up_to}
         self._first_receipts = {key: line for key, line in self._first_receipts.items() if key[0] > up_to}
 
+    def offer_delayed(self, number: int, receipts: Iterable[Receipt]) -> None:
+        """Until that round is opened, each goes only to a peer that its own hotkey has vouched for."""
+        self._closed.add(number)
+        self._delayed[number] = {receipt.uid: _Delayed(receipt.hotkey, receipt.encode()) for receipt in receipts}
+
+    def open_delayed(self, number: int) -> None:
+        self._closed.discard(number)
+
+    def forget_delayed(self, number: int) -> None:
+        self._delayed.pop(number, None)
+        self._closed.discard(number)
+
+    @property
+    def public_round(self) -> int | None:
+        """The newest whose receipts go to anyone."""
+        return max({*(number for number, _ in self.receipts), *self._delayed} - self._closed, default=None)
+
+    def renew_allowances(self) -> None:
+        self._spent = Counter()
+
     def take_served(self) -> Counter[tuple[int | None, str]]:
         """What has been sent since the last call. Every peer's allowance starts afresh."""
         served = self.served
         self.served = Counter()
+        self.renew_allowances()
         return served
 
     def begin_precedence(self, precedence: Precedence) -> None:
@@ -78,20 +108,27 @@ class Server:
                 await taking
             return Status.OK, b""
         if request.survey is not None and self._report is not None:
-            return Status.OK, (await asyncio.to_thread(self._report, request.survey)).encode()
-        if (key := request.receipt) is not None:
-            status, receipt = await self._receipt(key, request.wait)
-            return status, self._first_receipts.get(key, receipt) if request.receipt_version == 1 else receipt
+            report = await asyncio.to_thread(self._report, request.survey)
+            return Status.OK, report.model_copy(update={"public_round": self.public_round}).encode()
+        if request.receipt is not None:
+            return await self._receipt(peer_id, request.receipt, request.wait, request.receipt_version)
         if request.blob is None:
             raise BadMessage("the request asks for nothing that this node offers")
         return await self._blob(peer_id, request.blob, request.wait, request.first_part)
 
-    async def _receipt(self, key: tuple[int, int], wait: float) -> tuple[Status, bytes]:
+    async def _receipt(self, peer_id: str, key: tuple[int, int], wait: float, version: int) -> tuple[Status, bytes]:
+        number, uid = key
         with suppress(TimeoutError):
             async with asyncio.timeout(wait):
-                while key not in self.receipts:
+                while key not in self.receipts and number not in self._delayed:
                     await asyncio.sleep(0.02)
-        return (Status.OK, self.receipts[key]) if key in self.receipts else (Status.MISSING, b"")
+        if (delayed := self._delayed.get(number, {}).get(uid)) is not None:
+            if number not in self._closed or self._peers.is_bound(delayed.hotkey, peer_id):
+                return Status.OK, delayed.receipt
+            return Status.STRANGER if self._peers.uid(peer_id) is None else Status.MISSING, b""
+        if (receipt := self.receipts.get(key)) is None:
+            return Status.MISSING, b""
+        return Status.OK, self._first_receipts.get(key, receipt) if version == 1 else receipt
 
     async def _blob(self, peer_id: str, digest: str, wait: float, first_part: bool) -> tuple[Status, bytes]:
         if (uid := self._peers.uid(peer_id)) is None and (first_part or not self._blobs.is_public(digest)):
@@ -107,9 +144,10 @@ class Server:
                     await self.precedence.turn(uid, digest)
         except TimeoutError:
             return Status.BUSY if digest in self._blobs else Status.MISSING, b""
-        if self.served[uid, digest] >= (STRANGER_REPEATS if uid is None else REPEATS):
+        if self._spent[uid, digest] >= (STRANGER_REPEATS if uid is None else REPEATS):
             return Status.BUSY, b""
         self.served[uid, digest] += 1
+        self._spent[uid, digest] += 1
         if (data := await asyncio.to_thread(self.read, digest)) is None:
             return Status.MISSING, b""
         log.debug("Sending %s (%d bytes) to %s", digest[:12], len(data), self._peers.name(peer_id))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from template.data.dataset import Dataset, RowId
 from template.protocol import Receipt
 from template.training.learner import Learner
+from template.training.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Job:
     out_of_time: Callable[[], bool] = lambda: False
     receipt: Receipt | None = None  # the miner's latest
     head_start: Update | None = None  # what the strategy returned for these rows before the base state was known
+    progress: Progress = field(default_factory=Progress)  # by which `train` outlasts a restart
 
     @property
     def stream(self) -> list[RowId]:
@@ -101,8 +103,10 @@ def train(job: Job) -> Update:
     def ramp(number: int) -> float:
         return min(1, (number - first + 1) / max(1, inner.ramp_steps))
 
-    ids = job.stream[done : inner.steps * job.batch]
-    losses = inner_steps(learner, job.dataset, ids, job.batch, first + done // job.batch, job.out_of_time, share=ramp)
+    with job.progress.kept(job, done) as stretch:
+        done = stretch.done
+        ids = job.stream[done : inner.steps * job.batch]
+        losses = inner_steps(learner, job.dataset, ids, job.batch, first + done // job.batch, stretch.stop, share=ramp)
     trained = learner.weights()
     delta = torch.sub(job.weights, trained, out=trained)
     return Update(delta, done + len(losses) * job.batch, fmean(losses) if losses else None)

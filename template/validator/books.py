@@ -4,6 +4,8 @@ import asyncio
 import logging
 from collections.abc import Container, Sequence
 
+from pydantic import Field
+
 from template.errors import BadMessage, Setback, WaggleError
 from template.files import write_atomically
 from template.incentive.judge import Judgement
@@ -13,7 +15,9 @@ from template.protocol import RECEIPT_VERSION, Message, Receipt, Tally, Verdict
 from template.report.journal import OPENINGS_FILE, SCORES_FILE, last_lines
 from template.report.segments import Log
 from template.storage.blobs import PUBLIC
+from template.storage.delayed import DelayedRound, write_delayed
 from template.validator.collecting import Entry
+from template.validator.disclosure import Disclosure
 
 STANDINGS_FILE = "standings.json"
 RECEIPT_ROUNDS = 16  # for which a receipt can be asked for by round and UID
@@ -28,6 +32,13 @@ class Books(Message):
     standings: Standings
     tally: Tally | None = None
     receipts: tuple[Receipt, ...] = ()
+    delay: int = Field(0, ge=0, exclude_if=lambda delay: not delay)  # the rounds before those are public
+
+    @property
+    def delayed(self) -> DelayedRound | None:
+        if self.tally is None or not self.delay:
+            return None
+        return DelayedRound(delay=self.delay, tally=self.tally, receipts=self.receipts)
 
 
 def receipt_for(entry: Entry, judgement: Judgement, tally: Tally, share: float) -> Receipt:
@@ -73,6 +84,7 @@ class Bookkeeper:
         self._scores = Log(node.folder / SCORES_FILE)
         self._unlogged = False  # whether the logs may lack some of the books' round
         self._opened = False
+        self.disclosure = Disclosure(node, RECEIPT_ROUNDS)
         self.books = Books(standings=Standings(run=run))
         if self._path.exists():
             try:
@@ -83,10 +95,10 @@ class Bookkeeper:
             self._try_to_log(logged=last_lines(self._scores.path))
             self._serve()
 
-    async def enter(self, entries: Sequence[Entry], judgement: Judgement, tally: Tally) -> None:
+    async def enter(self, entries: Sequence[Entry], judgement: Judgement, tally: Tally, delay: int = 0) -> None:
         """Count a round. `tally` is unsigned, and has no receipts yet. Raises Setback if it cannot be written."""
         try:
-            await asyncio.to_thread(self._count, entries, judgement, tally)
+            await asyncio.to_thread(self._count, entries, judgement, tally, delay)
         except OSError as error:
             raise Setback(f"{self._node.folder} cannot be written to: {error.strerror}. Free some space") from error
         self._serve()
@@ -94,14 +106,14 @@ class Bookkeeper:
             level = logging.DEBUG if r.verdict is Verdict.SKIPPED else logging.INFO  # there may be hundreds
             log.log(level, "Round %d, UID %d: weight %.3f, %s: %s", r.round, r.uid, r.weight, r.verdict, r.reason)
 
-    def _count(self, entries: Sequence[Entry], judgement: Judgement, tally: Tally) -> None:
+    def _count(self, entries: Sequence[Entry], judgement: Judgement, tally: Tally, delay: int) -> None:
         if self._unlogged:
             self._log(logged=last_lines(self._scores.path))
         sign = self._node.wallet.sign
         shares = judgement.standings.shares([entry.miner for entry in entries])
         receipts = [receipt_for(entry, judgement, tally, shares[entry.miner.uid]).signed(sign) for entry in entries]
         tally = tally.model_copy(update={"receipts": {r.uid: r.digest for r in receipts}}).signed(sign)
-        books = Books(standings=judgement.standings, tally=tally, receipts=receipts)
+        books = Books(standings=judgement.standings, tally=tally, receipts=receipts, delay=delay)
         self._sign_opening(tally)
         write_atomically(self._path, books.encode())
         self.books = books
@@ -120,7 +132,10 @@ class Bookkeeper:
     def _log(self, logged: Container[bytes]) -> None:
         """Keep the books' tally and receipts, of which some or all may be `logged` already. Raises OSError."""
         if self.books.tally is not None:
-            self._node.blobs.put(self.books.tally.encode(), PUBLIC)
+            if delayed := self.books.delayed:
+                write_delayed(self._node.folder, delayed)
+            else:
+                self._node.blobs.put(self.books.tally.encode(), PUBLIC)
             lines = (receipt.encode() for receipt in self.books.receipts)
             self._scores.append([line for line in lines if line not in logged], durably=True)
         self._unlogged = False
@@ -136,6 +151,9 @@ class Bookkeeper:
         node = self._node
         books = self.books
         if books.tally is None:
+            return
+        if delayed := books.delayed:
+            self.disclosure.hold(delayed)
             return
         if not self._unlogged:
             node.publish([books.tally.digest])

@@ -3,9 +3,11 @@
 import asyncio
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
 
 from template.chain.keys import verify
 from template.consensus import Round
@@ -17,9 +19,12 @@ from template.node.run import Run
 from template.protocol import Commitment, Kind, Manifest, Peer, Verdict
 from template.storage.blobs import round_shelf
 from template.swarm.allreduce import manifest_size
-from template.swarm.client import STREAMS, Swarm
+from template.swarm.client import STREAMS, Swarm, Unavailable
 from template.tasks import each
 from template.validator.downlink import Transfer
+
+RETURN_BLOCKS = 30  # of its time, in which a miner of a long round can come back from a restart
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class Collector:
         self._base = base
         self._round = round_
         self._rows_hash = rows_hash
+        self._block_time = block_time
         self._longest = 2 * (round_.end - round_.start) * block_time  # a transfer's own clock ends it sooner
         self.seconds = (round_.reveal - round_.commit) * block_time  # that a miner has, once it is asked
         self.update_size = run.layout.update_size
@@ -79,7 +85,7 @@ class Collector:
         peer = manifest = digest = None
         try:
             async with transfer.timed():
-                peer = await self._bound_peer(miner, commitment.peer_id, self._longest)
+                peer = await self._patiently(partial(self._bound_peer, miner, commitment.peer_id, self._longest))
                 digest = commitment.digest
                 first = asyncio.create_task(self._first_part(peer, digest))
                 try:
@@ -96,6 +102,14 @@ class Collector:
             withheld = Refusal(Verdict.WITHHELD, f"it committed an update and did not deliver it: {cause}")
             outcome = withheld if peer else _unbound(commitment.peer_id)
         return Entry(miner, outcome, peer, manifest, digest)
+
+    async def _patiently(self, call: Callable[[], Awaitable[T]]) -> T:
+        """In a long round, a miner that cannot be reached is called again. Its transfer's clock runs meanwhile."""
+        for _ in range(RETURN_BLOCKS if self._round.is_long else 0):
+            with suppress(Refusal, Unavailable):
+                return await call()
+            await asyncio.sleep(self._block_time)
+        return await call()
 
     def _commitment(self, miner: Neuron) -> Commitment:
         commitment = None if miner.commitment is None else Commitment.decode(miner.commitment)
@@ -121,7 +135,8 @@ class Collector:
 
     async def _fetch(self, peer: Peer, digest: str, size: int) -> None:
         shelf = round_shelf(self._round.number)
-        await self._swarm.fetch(digest, size, [peer], self._longest, shelf, patience=self.seconds / 2, wait=True)
+        fetch = partial(self._swarm.fetch, digest, size, [peer], self._longest, shelf)
+        await self._patiently(partial(fetch, patience=self.seconds / 2, wait=True))
 
     async def _first_part(self, peer: Peer, manifest: str) -> None:
         """It keeps the link busy while the manifest is read and the other parts are asked for."""

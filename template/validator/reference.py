@@ -10,6 +10,7 @@ from template.consensus import Round
 from template.errors import Setback
 from template.incentive.standings import weighted_median
 from template.node.head import Head
+from template.node.progress import SavedProgress
 from template.node.training_phase import train_until_deadline
 from template.protocol import Receipt
 from template.spec import Inner
@@ -41,18 +42,21 @@ class Reference:
         self._thin = False
         self._stretch = 1.0
 
-    async def train(self, chain: Chain, head: Head, round_: Round, secret: str) -> Update:
+    async def train(
+        self, chain: Chain, head: Head, round_: Round, secret: str, progress: SavedProgress | None = None
+    ) -> Update:
         """On the rows that belong to `secret`. Raises Setback."""
         inner = head.run.spec.inner
         seconds = (round_.commit + overrun_blocks(round_) - await chain.block()) * chain.block_time
         if seconds <= 0:
             raise Setback("its training phase is over")
         batch = batch_that_fits(inner, seconds, self._timing.mean)
+        batch = progress.cheaper_batch(batch, inner.steps) if progress else batch
         self._thin = batch < inner.batch
         if self._thin:
             log.warning("The reference has time for %d rows in a step, of the spec's %d", batch, inner.batch)
         trained = await train_until_deadline(
-            chain, head, round_, train, name=secret, batch=batch, stop=round_.last_call
+            chain, head, round_, train, name=secret, batch=batch, stop=round_.last_call, progress=progress
         )
         update = trained.update
         self._timing.add(trained.seconds * inner.steps * inner.batch / max(1, update.rows))

@@ -18,6 +18,7 @@ from template.incentive.reach import LOST, Reach, reach
 from template.incentive.screen import Refusal
 from template.incentive.standings import Standings
 from template.node.follower import Follower
+from template.node.persistence import wait_within
 from template.node.run import Run
 from template.protocol import Tally, Verdict
 from template.storage.blobs import round_shelf
@@ -114,6 +115,10 @@ class Scorer:
         tally = self._bookkeeper.books.tally
         return tally.digest if tally else None
 
+    async def disclose(self) -> None:
+        """Make public the receipts whose delay is over."""
+        await self._bookkeeper.disclosure.open_what_is_due(self._follower.head.calendar)
+
     def take_figures(self) -> dict[str, Any]:
         """The load and the capacity in the round that was screened since the last call, for its event."""
         figures = self._figures
@@ -132,6 +137,8 @@ class Scorer:
         means = await self.means()
         parts = await asyncio.to_thread(head.run.layout.at(round_.number).encode_update, reference)
         kept = await asyncio.to_thread(lambda: tuple(node.blobs.put(p, round_shelf(round_.number)) for p in parts))
+        if round_.is_long:
+            await wait_within(node, round_, round_.commit - 1)  # the clock must see the deadline itself arrive
         clock = await BlockClock.waiting_for(node.chain, round_.commit)
         miners = consensus.miners(await node.look(round_.commit))
         if await node.chain.block() >= round_.last_call or self.standings.round >= round_.number:
@@ -217,11 +224,12 @@ class Scorer:
 
     async def settle(self, screening: Screening) -> None:
         """Measure what is left. Then sign, log and serve a receipt for every miner, and keep the new standings."""
+        delay = self._follower.head.run.spec.scoring.receipt_delay
         if (unfinished := screening.unfinished) is not None:
             with self._node.phases.timing("work"):
                 screening = await self._finished(screening, unfinished)
         began = time.monotonic()
-        await self._bookkeeper.enter(list(screening.entries.values()), screening.judgement, screening.tally)
+        await self._bookkeeper.enter(list(screening.entries.values()), screening.judgement, screening.tally, delay)
         if unfinished is not None:
             means = unfinished.means
             means.costs.closing.add(time.monotonic() - began)

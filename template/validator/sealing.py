@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from template import consensus
@@ -16,6 +17,7 @@ from template.node.anchors import PROPOSED, lend_state, store_state
 from template.node.follower import Follower
 from template.node.node import Node
 from template.node.obstacles import Cause
+from template.node.persistence import persist, wait_within
 from template.node.run import Run
 from template.protocol import NO_DIGEST, Commitment, Kind, Member, Peer, Seal
 from template.spec import Spec
@@ -62,7 +64,9 @@ async def announce(node: Node) -> None:
 async def seal_genesis(node: Node, run: Run, state: State, number: int = 0, parent: Seal | None = None) -> None:
     """Begin a calendar, with round `number` now. Only an amendment has a `parent`, whose state it goes on from."""
     now = await node.chain.block()
-    start = now - number * run.spec.timing.blocks
+    timing = run.spec.timing
+    skipped = max(0, timing.blocks - timing.reduce - consensus.SHORT_ROUND)  # no one trains in this round
+    start = now - skipped - number * timing.blocks
     lineage: dict[str, Any] = {"parent": parent.digest if parent else None, "steps": parent.steps if parent else 0}
     await _publish(node, run, state, None, start_block=start, round=number, state_before=state.hash, **lineage)
     log.info("Started run %s: %d weights, from block %d", run.spec.name, run.layout.size, now)
@@ -99,7 +103,8 @@ async def _seal(follower: Follower, round_: Round, run: Run, state: State, **fie
         start = round_.end - (round_.number + 1) * run.spec.timing.blocks
         lineage = {"parent": head.seal.digest, "state_before": head.state.hash, "round": round_.number}
         replayable = run.charter.digest == head.seal.charter
-        await _publish(node, run, state, round_.seal, replayable, start_block=start, **lineage, **fields)
+        publish = partial(_publish, node, run, state, round_.seal, replayable, start_block=start, **lineage, **fields)
+        await persist(node, round_, round_.last_call, publish)
 
 
 @contextmanager
@@ -113,6 +118,7 @@ def proposing(node: Node) -> Iterator[None]:
 
 async def seal_idle_round(follower: Follower, round_: Round, run: Run, state: State) -> None:
     """A round in which no one trains: between runs, or one that only brings a charter into force."""
+    await wait_within(follower.node, round_, round_.commit)
     await follower.node.look(round_.commit)
     same_run = run.digest == follower.head.run.digest
     await _seal(follower, round_, run, state, steps=follower.head.seal.steps if same_run else 0)

@@ -22,12 +22,17 @@ from template.validator.offers import Offers
 from template.validator.seal_dates import SealDates
 
 WAIT_BLOCKS = 2  # of a round, for a charter's data and model. If they take longer, the old run goes on meanwhile.
+LONG_WAIT_SHARE = 0.1  # of a long round's training phase, in place of that
 
 
 @dataclass(frozen=True)
 class _Prepared:
     run: Run
     weights: Tensor | None  # that a new run starts from, unless those are the latest
+
+
+def _blocks_to_wait(round_: Round) -> float:
+    return max(WAIT_BLOCKS, LONG_WAIT_SHARE * (round_.commit - round_.start)) if round_.is_long else WAIT_BLOCKS
 
 
 class Succession:
@@ -60,7 +65,7 @@ class Succession:
         self._offers.pass_on()
         if round_.number + 2 < offered.from_round:
             return None
-        self._prepared = await self._ready(offered, head)
+        self._prepared = await self._ready(offered, head, _blocks_to_wait(round_))
         if round_.number + 1 < offered.from_round:
             return None
         self._check_the_leader(head, round_)
@@ -73,14 +78,14 @@ class Succession:
         self._prepared = None
         self._due_since = None
 
-    async def _ready(self, offered: Charter, head: Head) -> _Prepared:
+    async def _ready(self, offered: Charter, head: Head, blocks: float) -> _Prepared:
         node = self._node
         key = (offered.digest, head.run.digest)
         if self._preparing is None or self._preparing[0] != key:
             self._forget()
             self._preparing = key, node.in_background(self._prepare(offered, head))
         task = self._preparing[1]
-        await asyncio.wait([task], timeout=WAIT_BLOCKS * node.chain.block_time)
+        await asyncio.wait([task], timeout=blocks * node.chain.block_time)
         if not task.done():
             raise Setback("its data and model are still on their way")
         if task.exception() is not None:

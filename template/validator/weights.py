@@ -1,5 +1,6 @@
 """Setting weights when the chain allows it, and reading them back."""
 
+import asyncio
 import logging
 from dataclasses import dataclass
 
@@ -48,6 +49,7 @@ class WeightSetter:
 
     def __init__(self, node: Node) -> None:
         self._node = node
+        self._updating = asyncio.Lock()  # in a long round, it is done in the background too
         self._unconfirmed: list[_Sent] = []
         self._rules: WeightRules | None = None
         self._rules_read_at = 0
@@ -62,6 +64,10 @@ class WeightSetter:
 
     async def update(self, run: Run, standings: Standings, *, wait: bool = False) -> None:
         """Set settled weights if they are due. With `wait`, set any as soon as they are due. Raises Setback."""
+        async with self._updating:
+            await self._update(run, standings, wait)
+
+    async def _update(self, run: Run, standings: Standings, wait: bool) -> None:
         self._unearned = run.spec.scoring.unearned
         if run.charter.ends:
             standings = Standings(run=run.digest)
@@ -72,6 +78,8 @@ class WeightSetter:
                 await self._send_the_last(standings)
         elif run.charter.ends or standings.settled(run.spec.scoring.window):
             await self._send_if_due(standings)
+        elif consensus.is_long(run.spec.timing):
+            await self._renew_if_due()
         if self._unconfirmed:
             await self._read_back()
 
@@ -93,6 +101,15 @@ class WeightSetter:
             if metagraph.block >= await self._due():
                 await self._send(standings, metagraph)
 
+    async def _renew_if_due(self) -> None:
+        """Send the last weights again. Long rounds settle so slowly that the chain would stop counting those."""
+        node = self._node
+        if await node.chain.block() >= await self._due():
+            metagraph = await node.look()
+            last = self._unconfirmed[-1].weights if self._unconfirmed else await node.chain.weights_of(node.me.uid)
+            if last and metagraph.block >= await self._due():
+                await self._submit(last, metagraph)
+
     async def _send_the_last(self, standings: Standings) -> None:
         node = self._node
         for tries_left in reversed(range(LAST_TRIES)):
@@ -105,9 +122,11 @@ class WeightSetter:
                     raise
 
     async def _send(self, standings: Standings, metagraph: Metagraph) -> None:
-        node = self._node
         earned = {uid: share for uid, share in standings.shares(consensus.miners(metagraph)).items() if share}
-        weights = earned or unearned(metagraph, node.me, self._unearned)
+        await self._submit(earned or unearned(metagraph, self._node.me, self._unearned), metagraph)
+
+    async def _submit(self, weights: dict[int, float], metagraph: Metagraph) -> None:
+        node = self._node
         try:
             await node.chain.set_weights(node.wallet, weights)
         except Refused as refusal:

@@ -78,6 +78,7 @@ def test_a_charter_gains_a_field_only_if_the_owner_chooses_what_it_says(spec, da
 
     assert added(spec) == set()
     assert added(spec.changed(scoring={"unearned": "share"})) == {"spec.scoring.unearned"}
+    assert added(spec.changed(scoring={"receipt_delay": 3})) == {"spec.scoring.receipt_delay"}
 
 
 def test_a_request_has_a_later_field_only_when_it_is_used():

@@ -1,0 +1,150 @@
+"""A run whose receipts go to their own miners at once, and to everyone else two rounds later."""
+
+import json
+from contextlib import asynccontextmanager, redirect_stderr, redirect_stdout
+from io import StringIO
+from unittest.mock import patch
+
+import pytest
+
+from benchmarks.chaos.simulated.network import SimulatedLink
+from benchmarks.chaos.simulated.toy import ToyLearner
+from benchmarks.chaos.simulated.world import STRANGER
+from template.cli import scores as commands
+from template.errors import Setback
+from template.operator.audit import Audit
+from template.operator.enquiry import Visit
+from template.protocol import Request, Status, Tally
+from template.report.journal import read_receipts
+from template.settings import Compute
+from template.storage.delayed import read_delayed
+from tests.simulated import simulated
+
+DELAY = 2
+
+
+async def begin(story):
+    story.spec = story.spec.changed(scoring={"receipt_delay": DELAY})
+    (story.world.folder / "charter.json").write_bytes(story.owner.sign(story.spec).encode())
+    await story.start()
+    await story.rounds(1)
+
+
+async def after_round(story, number):
+    await story.watch.until(story.head().calendar.round(number).end - 1)
+
+
+async def visit(story):
+    async with story.world.chain(1) as chain:
+        return Visit(1, await chain.metagraph(), SimulatedLink(story.world.network, STRANGER))
+
+
+def logged(story, number):
+    return [receipt for receipt in read_receipts(story.world["validator-1"].dir) if receipt.round == number]
+
+
+async def shown_to(story, name, number):
+    """What validator-1 gives that neuron, or a stranger, of a round: by UID and by digest."""
+    stranger = await visit(story)
+    link = story.world.nodes[name].swarm.link if name else stranger.link
+    validator = stranger.claims[0].peer
+    if name:
+        assert await story.world.nodes[name].swarm.greet(validator)
+    tally = next(each.tally for each in read_delayed(story.world["validator-1"].dir) if each.tally.round == number)
+    requests = {"tally": Request(blob=tally.digest)}
+    for receipt in logged(story, number):
+        requests[receipt.uid] = Request(receipt=(number, receipt.uid), receipt_version=2)
+        requests[receipt.uid, "version 1"] = Request(receipt=(number, receipt.uid))
+        requests[receipt.uid, "digest"] = Request(blob=receipt.digest)
+    answers = {what: await link.ask(validator, request, Tally.MAX_BYTES) for what, request in requests.items()}
+    assert all(status is Status.OK or not body for status, body in answers.values())
+    return {
+        what[0] if isinstance(what, tuple) else what for what, (status, _) in answers.items() if status is Status.OK
+    }
+
+
+@simulated(validators=2)
+async def test_until_the_delay_is_over_each_miner_gets_its_own_and_no_one_gets_more_even_after_a_restart(story):
+    miner = story.world["miner-1"]
+    everything = {"tally", 3, 4, 5}
+    await begin(story)
+    uploaded = []
+    with patch("template.node.node.Node.publish", lambda _, digests: uploaded.extend(digests)):
+        await after_round(story, 2)
+        assert list(read_receipts(miner.dir)) == [r for n in (1, 2) for r in logged(story, n) if r.uid == miner.uid]
+        for _ in ("before the restart", "after it"):
+            for number in (1, 2):
+                assert await shown_to(story, "miner-1", number) == {miner.uid}
+                assert await shown_to(story, "validator-2", number) == await shown_to(story, None, number) == set()
+            await story.kill("validator-1")
+            await story.start("validator-1")
+            await story.watch.until(story.watch.block + 1)
+        first, second = (each.tally.digest for each in list(read_delayed(story.world["validator-1"].dir))[:2])
+        assert first not in uploaded
+        await after_round(story, 1 + DELAY)
+    assert await shown_to(story, None, 1) == everything and await shown_to(story, None, 2) == set()
+    assert first in uploaded and second not in uploaded
+    with patch("template.operator.audit.Learner", ToyLearner):
+        audit = Audit(story.world["validator-1"].dir, None, Compute.parse([]))
+        assert not [*audit.check_seals(), *(fault for number in audit.rounds for fault in audit.check_round(number))]
+    assert {1, 2} <= set(audit.rounds)
+
+
+@simulated(miners=1)
+async def test_they_are_served_for_sixteen_rounds_more_and_an_ended_runs_last_become_public(story):
+    await begin(story)
+    await after_round(story, 20)
+    kept = [each.tally.round for each in read_delayed(story.world["validator-1"].dir)]
+    assert kept == list(range(3, 21)) and await (await visit(story)).receipts(None, 3, DELAY) == logged(story, 3)
+    lifted = story.spec.changed(scoring={"receipt_delay": 0})
+    await story.offer(story.owner.sign(lifted, amends=story.head().run.digest, ends=True))
+    await after_round(story, 22)
+    assert story.head().run.charter.ends and logged(story, 21) and not logged(story, 22)
+    assert await shown_to(story, None, 21) == set()  # its own charter's delay holds
+    await story.kill("validator-1")
+    await story.rounds(2)
+    await story.start("validator-1")
+    await story.watch.until(story.watch.block + 3)
+    assert await shown_to(story, None, 21) == {"tally", 2, 3}
+
+
+async def printed_by(story, command, **options):
+    """The command's own enquiry, made over the simulated network."""
+    enquiries = []
+
+    @asynccontextmanager
+    async def open_visit(*_):
+        yield await visit(story)
+
+    def put_off(enquiry):
+        enquiries.append(enquiry)
+        raise InterruptedError
+
+    options |= {"netuid": 1, "endpoint": story.world.local.endpoint}
+    with patch.object(Visit, "open", open_visit):
+        with patch.object(commands, "run_until_stopped", put_off), pytest.raises(InterruptedError):
+            command(**options)
+        found = await enquiries[0]
+    with (
+        patch.object(commands, "_ask", lambda *_: found),
+        redirect_stdout(StringIO()) as out,
+        redirect_stderr(StringIO()) as err,
+    ):
+        command(**options)
+    return " ".join(out.getvalue().split()), err.getvalue()
+
+
+@simulated(miners=1)
+async def test_scores_and_explain_show_the_newest_public_round_and_name_the_delay(story):
+    await begin(story)
+    await after_round(story, 1)
+    with pytest.raises(Setback, match=r"no round public yet.*delays its receipts by 2 rounds"):
+        await printed_by(story, commands.scores)
+    await after_round(story, 4)
+    notice = "This run delays its receipts by 2 rounds, so round 2 is the newest that is public."
+    out, err = await printed_by(story, commands.scores, as_json=True)
+    assert {receipt["round"] for receipt in json.loads(out)} == {2} and notice in err
+    out, _ = await printed_by(story, commands.explain, uid=2)
+    assert "after round 2" in out and notice in out
+    with pytest.raises(Setback, match=r"none for round 4.*delays its receipts by 2 rounds\."):
+        await printed_by(story, commands.scores, round=4)
