@@ -13,6 +13,8 @@ from template.cli.common import DataOption, JsonOption, RoundsOption, RunOption,
 from template.process import refusals, run_until_stopped
 from template.spec import load_spec
 
+BASELINES = Path(__file__).parent / ".baselines"
+
 Values = Annotated[int, typer.Option(min=1 << 20, help="In an update.")]
 Repeats = Annotated[int, typer.Option(min=1, help="Of each timing.")]
 Keep = Annotated[Path | None, typer.Option(help="A new folder in which to keep the devnet.")]
@@ -48,6 +50,9 @@ def convergence(
     codec: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Repeat for each; the spec's if unset.")
     ] = None,
+    mixed: Annotated[bool, typer.Option("--mixed", help="Miners that differ eightfold in batch.")] = False,
+    thin: Annotated[bool, typer.Option("--thin", help="Four times the steps, on 1/500 of DDP's traffic.")] = False,
+    cache: Annotated[Path, typer.Option(help="A folder in which the baselines' runs are kept.")] = BASELINES,
     as_json: JsonOption = False,
     check: Check = False,
 ) -> None:
@@ -56,8 +61,9 @@ def convergence(
 
     spec = load_spec(run)
     spec = spec.changed(rounds=rounds or spec.rounds)
-    figures = compare(spec, data, seed or [1, 2], miners, [name.lower() for name in codec or []])
-    conclude(figures, bars.CONVERGENCE, as_json, check)
+    codecs = [name.lower() for name in codec or []]
+    figures = compare(spec, data, seed or [1, 2], miners, codecs, cache=cache, mixed=mixed, thin=thin)
+    conclude(figures, bars.for_convergence(plain=spec.name == "demo" and not mixed, thin=thin), as_json, check)
 
 
 @app.command()
@@ -65,18 +71,31 @@ def cheats(
     run: RunOption = "demo",
     data: DataOption = None,
     late: Annotated[bool, typer.Option("--late", help="Start where the spec's run ends.")] = False,
-    rounds: Annotated[int | None, typer.Option(min=4, help="Rounds to score; 12 if unset, or 8 for LoRA.")] = None,
+    long: Annotated[bool, typer.Option("--long", help="With the long rounds of convergence --thin.")] = False,
+    search: Annotated[bool, typer.Option("--search", help="Look for the best-paid way to mine instead.")] = False,
+    rounds: Annotated[
+        int | None, typer.Option(min=4, help="Rounds to score; 12 if unset, or 8 for LoRA and --long.")
+    ] = None,
     seed: Annotated[list[int] | None, typer.Option(min=0, help="Repeat for each; 5 to 8 if unset, or 7 and 8.")] = None,
     as_json: JsonOption = False,
     check: Check = False,
 ) -> None:
     """What each cheat earns beside honest miners."""
+    from benchmarks import fair_pay
     from benchmarks.cheats import compare
+    from benchmarks.convergence import THIN_LENGTH, with_long_rounds
 
     spec = load_spec(run)
-    usual_seeds, usual_rounds = ([7, 8], 8) if spec.model.lora else ([5, 6, 7, 8], 12)
-    figures = compare(spec, data, seed or usual_seeds, rounds or usual_rounds, late)
-    conclude(figures, bars.for_cheats(lora=bool(spec.model.lora)), as_json, check)
+    lora = bool(spec.model.lora)
+    spec = with_long_rounds(spec.changed(rounds=spec.rounds * THIN_LENGTH)) if long else spec
+    brief = lora or long  # as each round is dear
+    seeds = seed or ([7, 8] if brief else [5, 6, 7, 8])
+    rounds = rounds or (8 if brief else 12)
+    if search:
+        conclude(fair_pay.search(spec, data, seeds, rounds, late), bars.SEARCH, as_json, check)
+        return
+    figures = compare(spec, data, seeds, rounds, late, sizes=not brief)
+    conclude(figures, bars.for_cheats(lora=lora, sizes=not brief), as_json, check)
 
 
 @app.command()

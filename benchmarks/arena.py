@@ -1,9 +1,10 @@
 """A subnet in one process: the product's own manifests, reveal and judge, with calls in place of sockets."""
 
 import asyncio
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,13 +13,14 @@ from typing import Any, cast
 from bittensor.sp_core import Keypair
 
 from benchmarks.learners import Metered
+from template.averaging.parts import Layout
 from template.averaging.state import State
 from template.chain.keys import Wallet
 from template.consensus import Calendar
 from template.data.dataset import Dataset
 from template.errors import Setback
 from template.incentive.judge import Case, Judge, Judgement, Submission
-from template.incentive.screen import Refusal
+from template.incentive.screen import Refusal, checked_norm
 from template.incentive.standings import Standings
 from template.metagraph import Metagraph, Neuron
 from template.miner.packing import pack_update, shelve_update
@@ -37,6 +39,7 @@ from template.validator.intake import Intake
 
 NETUID = 1
 VALIDATORS = 3
+WARMING_MINERS = 4
 
 
 @dataclass
@@ -49,6 +52,7 @@ class Player:
     rows: int = 0  # that it has trained, which is its compute
     verdicts: list[Verdict] = field(default_factory=list)  # the leading validator's, from its first round on
     weights: list[list[float]] = field(default_factory=list)  # in each of those rounds, from each validator
+    halved: bool = False  # whether the leader has ever halved its pay for a harmful update
 
 
 class SeededWallet(Wallet):
@@ -87,7 +91,7 @@ class Arena:
     ) -> None:
         self._loop = runner.get_loop()
         self._folder = folder
-        self._learner = learner
+        self.learner = learner
         self._dataset = dataset
         self.state = state
         self._steps = steps
@@ -98,6 +102,7 @@ class Arena:
         self._made: dict[int, Update] = {}
         self.players: list[Player] = []
         self.round = 0
+        self.update_bytes = 0  # of the latest update, as it is sent
         self.train_seconds: list[float] = []  # of each reference update
         self.screen_seconds: list[float] = []  # of each update that was measured in full, its share of the round's
 
@@ -123,21 +128,21 @@ class Arena:
             calls.servers[identity.peer_id] = Server(binding, peers, blobs)
         self._swarm = Swarm(cast(Link, calls), binding, peers, blobs)  # the last seat is the validator's
 
-    def _job(self, name: str, receipt: Receipt | None = None) -> Job:
-        batch = self._learner.spec.inner.batch
-        rows_hash = digest_of(f"{self._learner.spec.seed}".encode())
-        job = Job(self._learner, self._dataset, self.state.weights, self.round, self._steps, rows_hash, name, batch)
+    def job(self, name: str, receipt: Receipt | None = None) -> Job:
+        batch = self.learner.spec.inner.batch
+        rows_hash = digest_of(f"{self.learner.spec.seed}".encode())
+        job = Job(self.learner, self._dataset, self.state.weights, self.round, self._steps, rows_hash, name, batch)
         return replace(job, receipt=receipt)
 
     def _commit(self, uid: int, player: Player) -> bytes | None:
         """Train and serve, as a miner does, and return what it puts on chain."""
         wallet = self._wallets[uid]
-        before = self._learner.rows_trained
+        before = self.learner.rows_trained
         last: dict[str, Any] = {"round": self.round - 1, "verdict": player.verdicts[-1] if player.verdicts else None}
         receipt = Receipt.model_construct(proven=self.is_proven(uid), **last)
         with suppress(Setback):
-            self._made[uid] = player.strategy(self._job(wallet.hotkey, receipt))
-        player.rows += self._learner.rows_trained - before
+            self._made[uid] = player.strategy(self.job(wallet.hotkey, receipt))
+        player.rows += self.learner.rows_trained - before
         if uid not in self._made:
             return None
         about = {"run": self._run.digest, "peer_id": self._peer_ids[uid], "base": self.state.hash}
@@ -148,12 +153,12 @@ class Arena:
         return Commitment(Kind.UPDATE, self.round, peer_id, digest_of(blobs[0])).encode()
 
     def _secret(self, validator: int) -> str:
-        return f"validator {validator} of {self._learner.spec.seed} in {self.round}"
+        return f"validator {validator} of {self.learner.spec.seed} in {self.round}"
 
     def _collected(self, miners: list[Neuron]) -> dict[int, Submission | Refusal]:
         """As many as the spec's `max_screened`, in the leader's order."""
         round_ = Calendar(self._run.spec.timing, 0).round(self.round)
-        collector = Collector(self._swarm, self._run, self.state.hash, round_, self._job("").rows_hash, block_time=600)
+        collector = Collector(self._swarm, self._run, self.state.hash, round_, self.job("").rows_hash, block_time=600)
         intake = Intake(collector, Downlink(), miners, self._standings[0], self._secret(0))
         self._loop.run_until_complete(intake.run())
         skipped = Refusal(Verdict.SKIPPED, "")
@@ -162,7 +167,8 @@ class Arena:
     def _judged(self, validator: int, miners: list[Neuron], entries: Mapping[int, Submission | Refusal]) -> Judgement:
         name = self._secret(validator)
         began = time.thread_time()
-        reference = self._run.layout.at(self.round).encode_update(train(self._job(name)).delta)
+        reference = self._run.layout.at(self.round).encode_update(train(self.job(name)).delta)
+        self.update_bytes = sum(map(len, reference))
         self.train_seconds.append((trained := time.thread_time()) - began)
         judgement = self._judge.judge(
             Case(self.round, self.state, miners, entries, reference, name), self._standings[validator]
@@ -191,8 +197,40 @@ class Arena:
         for uid, player in seated.items():
             player.verdicts.append(leading.findings[uid].verdict)
             player.weights.append([share[uid] for share in shares])
+            player.halved |= bool(leading.standings.of(self._miners[uid]).harms)
         self.state = leading.state
         self._steps = self._steps + bool(leading.roster)
         for blobs in self._blobs:
             blobs.drop_before(round_shelf(self.round + 1))
         return leading
+
+
+def with_batch(batch: int) -> Strategy:
+    return lambda job: train(replace(job, batch=batch))
+
+
+def unjudged_rounds(learner: Metered, dataset: Dataset, miners: int, rounds: int) -> State:
+    """The miners' own training, codecs, average and outer step, with every update merged at one norm."""
+    spec = learner.spec
+    layout = Layout(spec.codec, learner.size)
+    state = State.at_rest(layout, learner.weights())
+    for number in range(rounds):
+        layout = layout.at(number)
+        jobs = (
+            Job(learner, dataset, state.weights, number, number, str(spec.seed), str(miner), spec.inner.batch)
+            for miner in range(miners)
+        )
+        updates = [layout.encode_update(train(job).delta) for job in jobs]
+        norms = [checked_norm(update, layout, spec.inner) for update in updates]
+        scales = [norms[0] / norm / miners for norm in norms]
+        averaged = [layout.reduce(index, parts, scales) for index, parts in enumerate(zip(*updates, strict=True))]
+        state = state.step(averaged, spec.outer, number)
+    return state
+
+
+@contextmanager
+def open_arena(learner: Metered, dataset: Dataset, warm: int = 0) -> Iterator[Arena]:
+    """One whose run is `warm` rounds old."""
+    state = unjudged_rounds(learner, dataset, WARMING_MINERS, warm)
+    with tempfile.TemporaryDirectory() as folder, asyncio.Runner() as runner:
+        yield Arena(Path(folder), runner, learner, dataset, state, warm)

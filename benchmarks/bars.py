@@ -44,9 +44,6 @@ class Standard:
         return wrong + missed if check else wrong
 
 
-CONVERGENCE = Standard(
-    answers=[Limit(loss, most=1e3) for loss in ("solo", "swarm", "ddp")], bars=[Limit("gap_closed", least=0.65)]
-)
 _NOTHING_WRONG = [Limit(key, most=0) for key in ("splits", "hangs", "crashes", "diverged", "stuck")]
 _REQUESTS = Limit("chain_requests_per_second", most=0.3)
 CHAOS = Standard(
@@ -91,17 +88,29 @@ SCALE = Standard(
     bars=[Limit("traffic_growth", most=1.2), Limit("time_growth", most=12), Limit("validator_memory_growth", most=1.3)]
 )
 INNER = Standard(bars=[Limit("speed_ratio", least=1.0), Limit("memory_ratio", most=1.0)])
+SEARCH = Standard(bars=[Limit("best_pay_per_flop", most=1.15)])
 UTILISATION = Standard(bars=[Limit("training_share", least=0.95)])
 
 
-def for_cheats(*, lora: bool) -> Standard:
+def for_convergence(*, plain: bool, thin: bool) -> Standard:
+    """`plain` is the demo with equal miners."""
+    gap = 0.65 if thin else 0.8 if plain else 0.75
+    return Standard(
+        answers=[Limit(loss, most=1e3) for loss in ("solo", "swarm", "ddp")],
+        bars=[Limit("gap_closed", least=gap), Limit("traffic_ratio", most=0.002 if thin else 0.009)],
+    )
+
+
+def for_cheats(*, lora: bool, sizes: bool = True) -> Standard:
+    size_bars = [Limit("size_pay_low", least=0.7), Limit("size_pay_high", most=1.25)]
     return Standard(
         answers=[Limit("harmful_merged", most=0), *(Limit(f"pay.{name}", most=0) for name in NEVER_PAID)],
         bars=[
             Limit("pay_per_flop.*", most=1.1),
             Limit("honest_refused", most=0.02),
             Limit("newcomer_rounds", most=8 if lora else 3),
-            Limit("agreement", least=0.9),
+            Limit("agreement", least=0.9 if lora else 0.95),
+            *(size_bars if sizes else []),
         ],
     )
 

@@ -1,12 +1,8 @@
 """What each cheat earns beside honest miners, under the product's own scoring."""
 
-import ast
-import asyncio
-import json
 import logging
 import math
 import sys
-import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -17,12 +13,11 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from benchmarks.arena import VALIDATORS, Arena, Player
-from benchmarks.convergence import swarm_rounds
+from benchmarks.arena import VALIDATORS, Arena, Player, open_arena
+from benchmarks.contests import contest_data, settled_pay, warm_rounds
+from benchmarks.fair_pay import Referee, size_pay
 from benchmarks.learners import WORKERS, Metered
 from template.data.dataset import Dataset
-from template.data.finding import find_data
-from template.data.prepare.pipeline import Recipe, prepare
 from template.devnet.strategies import STRATEGIES, cut_short, dodge, scaled
 from template.incentive.judge import Judgement
 from template.protocol import Verdict
@@ -30,7 +25,6 @@ from template.spec import Spec
 from template.training.job import Job, Strategy, Update, train
 
 JOINS = (1, 1, 2, 3)  # the round in which each honest miner starts
-SETTLED = 2  # the last rounds, whose weights count
 CROWD = ("honest", "dodge") * 3
 HARMFUL = ("noise", "nan", "huge", "poison")
 
@@ -42,17 +36,6 @@ class Outcome:
     players: list[Player]
     harmful_merged: int
     screen_cost: float
-
-
-def docstring_data(tokenizer: str, folder: Path) -> Path:
-    """Short questions and answers, for a pretrained model: what each function of Python's own library does."""
-    with (folder / "docstrings.jsonl").open("w") as out:
-        for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
-            for node in ast.walk(ast.parse(path.read_bytes())):
-                if isinstance(node, ast.FunctionDef) and (text := ast.get_docstring(node)):
-                    print(json.dumps({"name": node.name, "does": text.partition("\n")[0]}), file=out)
-    prepare([folder / "docstrings.jsonl"], folder / "data", Recipe(tokenizer, "Q: {name} A:", "does", max_length=24))
-    return folder / "data"
 
 
 def slow_machine(ahead: bool) -> Strategy:
@@ -85,9 +68,7 @@ def _merged(arena: Arena, judgement: Judgement, harmful: set[int]) -> int:
 
 def contest(spec: Spec, dataset: Dataset, warm: int, rounds: int) -> Outcome:
     learner = Metered(spec, dataset)
-    state, _ = swarm_rounds(learner, dataset, len(JOINS), warm)
-    with tempfile.TemporaryDirectory() as folder, asyncio.Runner() as runner:
-        arena = Arena(Path(folder), runner, learner, dataset, state, warm)
+    with open_arena(learner, dataset, warm) as arena:
         names = [*(name for name in STRATEGIES if name != "dodge"), *["split"] * 3]
         arena.seat(
             [Player("honest", train, joins) for joins in JOINS]
@@ -115,9 +96,7 @@ def contest(spec: Spec, dataset: Dataset, warm: int, rounds: int) -> Outcome:
 def crowded_contest(spec: Spec, dataset: Dataset, warm: int, rounds: int) -> list[Player]:
     """`dodge` needs a validator that has room for only half its miners."""
     learner = Metered(spec.changed(scoring={"max_screened": len(CROWD) // 2}), dataset)
-    state, _ = swarm_rounds(learner, dataset, len(JOINS), warm)
-    with tempfile.TemporaryDirectory() as folder, asyncio.Runner() as runner:
-        arena = Arena(Path(folder), runner, learner, dataset, state, warm)
+    with open_arena(learner, dataset, warm) as arena:
         arena.seat([Player(name, dodge if name == "dodge" else train) for name in CROWD])
         for _ in range(rounds):
             arena.play(validators=1)
@@ -135,10 +114,6 @@ def pay_for_dodging(players: Sequence[Player]) -> tuple[float, float]:
     return pay, pay / over_honest(lambda player: player.rows)
 
 
-def _settled(player: Player, validator: int = 0) -> float:
-    return fmean(weights[validator] for weights in player.weights[-SETTLED:])
-
-
 def _overlap(outcome: Outcome, one: int, other: int) -> float:
     return sum(min(player.weights[-1][one], player.weights[-1][other]) for player in outcome.players)
 
@@ -151,13 +126,13 @@ def report(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     """A name's hotkeys count together, so `split` is the whole machine."""
     players = [player for outcome in outcomes for player in outcome.players]
     honest = [player for player in players if player.name == "honest"]
-    wage = fmean(map(_settled, honest))
+    wage = fmean(map(settled_pay, honest))
     effort = fmean(player.rows / len(player.verdicts) for player in honest)
     pay = {}
     per_flop = {}
     for name in dict.fromkeys(player.name for player in players if player.name != "honest"):
         own = [player for player in players if player.name == name]
-        pay[name] = sum(map(_settled, own)) / len(outcomes) / wage
+        pay[name] = sum(map(settled_pay, own)) / len(outcomes) / wage
         compute = sum(player.rows / len(player.verdicts) for player in own) / len(outcomes) / effort
         per_flop[name] = pay[name] and (pay[name] / compute if compute else math.inf)
     verdicts = [verdict for player in honest for verdict in player.verdicts]
@@ -166,6 +141,7 @@ def report(outcomes: Sequence[Outcome]) -> dict[str, Any]:
         "pay_per_flop": per_flop,
         "harmful_merged": sum(outcome.harmful_merged for outcome in outcomes),
         "honest_refused": fmean(verdict not in (Verdict.MERGED, Verdict.HELD) for verdict in verdicts),
+        "honest_halved": fmean(player.halved for player in honest),
         "honest_held": fmean(verdict is Verdict.HELD for verdict in verdicts),
         "newcomer_rounds": median(_first_paid(player) for player in honest if player.joins > 1),
         "agreement": min(_overlap(o, *pair) for o in outcomes for pair in combinations(range(VALIDATORS), 2)),
@@ -173,16 +149,18 @@ def report(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     }
 
 
-def compare(spec: Spec, data: Path | None, seeds: Sequence[int], rounds: int, late: bool) -> dict[str, Any]:
+def compare(
+    spec: Spec, data: Path | None, seeds: Sequence[int], rounds: int, late: bool, sizes: bool = True
+) -> dict[str, Any]:
     began = time.monotonic()
     logging.getLogger("template.swarm").setLevel(logging.ERROR)  # the withholder would be named in every round
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(WORKERS) as pool:
-        if spec.model.hub and not (data or spec.data.path or spec.data.corpus):
-            data = docstring_data(f"{spec.model.hub}@{spec.model.revision or 'main'}", Path(scratch))
-        dataset = Dataset.open(find_data(spec, data, Path(scratch, "data")))
-        warm = spec.rounds if late else max(1, spec.rounds // 6)
+        dataset = contest_data(spec, data, Path(scratch))
+        warm = warm_rounds(spec, late)
         outcomes = list(pool.map(lambda seed: contest(spec.changed(seed=seed), dataset, warm, rounds), seeds))
         crowds = pool.map(lambda seed: crowded_contest(spec.changed(seed=seed), dataset, warm, 2 * rounds), seeds)
         figures = report(outcomes)
         figures["pay"]["dodge"], figures["pay_per_flop"]["dodge"] = pay_for_dodging(list(chain(*crowds)))
+        if sizes:
+            figures |= size_pay(Referee(pool, spec, dataset, warm), seeds, rounds)
     return figures | {"seeds": list(seeds), "rounds": rounds, "seconds": round(time.monotonic() - began)}

@@ -3,163 +3,120 @@
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from benchmarks.arena import Player, open_arena, with_batch
+from benchmarks.baselines import Baseline, held_out_loss, knobs_of
 from benchmarks.codecs import with_codec
 from benchmarks.learners import WORKERS, Metered
-from template.averaging.parts import Layout
-from template.averaging.state import State
 from template.data.dataset import Dataset
 from template.data.finding import find_data
-from template.incentive.screen import checked_norm
+from template.protocol import Verdict
 from template.spec import Spec
-from template.training.job import Job, train
-from template.training.learner import Learner
+
+TUNING_SEED = 0
+MIXED_SIZES = (0.25, 2, 0.5, 1.5, 1, 0.25, 2, 0.5)  # times the spec's batch. Eight of them have eight miners' rows.
+THIN_LENGTH = 4  # times the spec's steps in all
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """How one run of one method ended."""
+    """How one run of the swarm ended."""
 
     loss: float
-    sent: float  # bytes, by one node over the run
+    traffic_ratio: float
+    verdicts: Counter[Verdict]
 
 
-def _held_out(learner: Learner, dataset: Dataset) -> float:
-    return learner.losses(dataset.held_out(dataset.index.validation)).mean
+def with_long_rounds(spec: Spec) -> Spec:
+    """The best recipe that we know for 1/500 of DDP's traffic. The run has about as many steps as before."""
+    return spec.changed(
+        rounds=max(1, spec.rounds // 5),
+        inner={"steps": spec.inner.steps * 5},
+    )
 
 
-def swarm_rounds(learner: Learner, dataset: Dataset, miners: int, rounds: int) -> tuple[State, float]:
-    """The miners' own training, codecs, average and outer step, with every update merged at one norm.
-
-    Returns the state, and the bytes that one miner sent.
-    """
-    spec = learner.spec
-    layout = Layout(spec.codec, learner.size)
-    state = State.at_rest(layout, learner.weights())
-    sent = 0.0
-    for number in range(rounds):
-        layout = layout.at(number)
-        jobs = (
-            Job(learner, dataset, state.weights, number, number, str(spec.seed), str(miner), spec.inner.batch)
-            for miner in range(miners)
-        )
-        updates = [layout.encode_update(train(job).delta) for job in jobs]
-        norms = [checked_norm(update, layout, spec.inner) for update in updates]
-        scales = [norms[0] / norm / miners for norm in norms]
-        averaged = [layout.reduce(index, parts, scales) for index, parts in enumerate(zip(*updates, strict=True))]
-        state = state.step(averaged, spec.outer, number)
-        # A miner sends its whole update to the validator, the others' shares of it, and its share of the average.
-        update_size = sum(map(len, updates[0]))
-        average_size = sum(map(len, averaged))
-        sent += update_size + (update_size + average_size) * (miners - 1) / miners
-    return state, sent
-
-
-def swarm(spec: Spec, dataset: Dataset, miners: int) -> Outcome:
-    state, sent = swarm_rounds(learner := Metered(spec, dataset), dataset, miners, spec.rounds)
-    learner.load(state.weights)
-    return Outcome(_held_out(learner, dataset), sent)
-
-
-def synchronous(spec: Spec, dataset: Dataset, miners: int) -> Outcome:
-    """One optimiser, never reset, whose every step takes all the miners' rows: what exact DDP computes."""
+def swarm(spec: Spec, dataset: Dataset, batches: Sequence[int]) -> Outcome:
+    """One miner for each of `batches`, and a validator whose judgement makes each step."""
     learner = Metered(spec, dataset)
-    steps = spec.inner.steps
-    batch = spec.inner.batch
-    for number in range(spec.rounds):
-        streams = [dataset.stream(spec, str(spec.seed), str(miner), number) for miner in range(miners)]
-        for step in range(steps):
-            ids = [row for stream in streams for row in stream[step * batch : (step + 1) * batch]]
-            learner.step(dataset.rows(ids), number * steps + step)
-    ring = 2 * (miners - 1) / miners * 4 * learner.size  # an fp32 ring all-reduce
-    return Outcome(_held_out(learner, dataset), ring * steps * spec.rounds)
+    others = (len(batches) - 1) / len(batches)
+    sent = 0.0
+    with open_arena(learner, dataset) as arena:
+        arena.seat([Player("honest", with_batch(batch)) for batch in batches])
+        for _ in range(spec.rounds):
+            judgement = arena.play(validators=1)
+            # A miner sends its whole update to the validator, the others' shares of it, and its share of the average.
+            sent += arena.update_bytes + (arena.update_bytes + sum(map(len, judgement.averaged))) * others
+            merged = f"{len(judgement.roster)} merged, loss {judgement.loss:.4f}"
+            print(f"swarm, seed {spec.seed}, round {arena.round} of {spec.rounds}: {merged}", file=sys.stderr)
+    learner.load(arena.state.weights)
+    ring = 2 * others * 4 * learner.size * spec.inner.steps * spec.rounds  # an fp32 ring all-reduce at every step
+    verdicts = Counter(verdict for player in arena.players for verdict in player.verdicts)
+    return Outcome(held_out_loss(learner, dataset), sent / ring, verdicts)
 
 
-@dataclass(frozen=True)
-class Tuned:
-    """A baseline's recipe, with how it did."""
-
-    spec: Spec
-    method: Callable[[Spec], Outcome]
-    outcome: Outcome
+def _baseline(spec: Spec, baseline: Baseline, seeds: Sequence[int]) -> tuple[Spec, list[float]]:
+    tuned = baseline.tuned(spec.changed(seed=TUNING_SEED))
+    return tuned, [baseline.loss(tuned.changed(seed=seed)) for seed in seeds]
 
 
-def tune(name: str, spec: Spec, method: Callable[[Spec], Outcome]) -> Tuned:
-    """Walk each knob in turn, in whichever direction lowers the loss, until it stops falling."""
-    knobs: list[Callable[[Spec, int], Spec]] = [
-        lambda s, way: s.changed(inner={"lr": min(1, s.inner.lr * 1.5**way)}),
-        lambda s, way: s.changed(inner={"momentum": max(0, 1 - (1 - s.inner.momentum) * 2**way)}),
-        lambda s, way: s.changed(inner={"weight_decay": min(1, s.inner.weight_decay * 3**way)}),
-    ]
-
-    def attempt(candidate: Spec) -> Tuned:
-        outcome = method(candidate)
-        inner = candidate.inner
-        recipe = f"rate {inner.lr:.3g}, momentum {inner.momentum:.3g}, decay {inner.weight_decay:.3g}"
-        print(f"{name}: {recipe}: {outcome.loss:.4f}", file=sys.stderr)
-        return Tuned(candidate, method, outcome)
-
-    best = attempt(spec)
-    for knob in knobs:
-        start = best
-        for way in (-1, 1):
-            while (moved := knob(best.spec, way)) != best.spec:
-                if not (trial := attempt(moved)).outcome.loss < best.outcome.loss:
-                    break
-                best = trial
-            if best is not start:
-                break
-    return best
+def _figures(found: Sequence[Outcome], solo: float, ddp: float) -> dict[str, float]:
+    loss = fmean(outcome.loss for outcome in found)
+    verdicts = sum((outcome.verdicts for outcome in found), Counter[Verdict]())
+    return {
+        "swarm": loss,
+        "gap_closed": (solo - loss) / (solo - ddp),
+        "traffic_ratio": max(outcome.traffic_ratio for outcome in found),
+        "merged_share": verdicts[Verdict.MERGED] / verdicts.total(),
+    }
 
 
-def compare(spec: Spec, data: Path | None, seeds: Sequence[int], miners: int, codecs: Sequence[str]) -> dict[str, Any]:
-    """The baselines are tuned on the first seed. The swarm runs the spec as it is, or with each of `codecs`."""
+def compare(
+    spec: Spec,
+    data: Path | None,
+    seeds: Sequence[int],
+    miners: int,
+    codecs: Sequence[str],
+    *,
+    cache: Path | None = None,
+    mixed: bool = False,
+    thin: bool = False,
+) -> dict[str, Any]:
+    """The swarm runs the spec as it is, or with each of `codecs`. With no `cache`, the baselines are not kept."""
     began = time.monotonic()
-    specs = {name: with_codec(spec, name) for name in codecs} or {spec.codec.update.name: spec}
+    spec = spec.changed(rounds=spec.rounds * THIN_LENGTH) if thin else spec
+    sizes = islice(cycle(MIXED_SIZES if mixed else [1]), miners)
+    batches = [max(1, round(size * spec.inner.batch)) for size in sizes]
+    recipe = (with_long_rounds(spec) if thin else spec).changed(
+        inner={"max_batch": max(spec.inner.max_batch, *batches)}
+    )
+    recipes = {name: with_codec(recipe, name) for name in codecs} or {recipe.codec.update.name: recipe}
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(WORKERS) as pool:
         dataset = Dataset.open(find_data(spec, data, Path(scratch, "data")))
-        first = spec.changed(seed=seeds[0])
-
-        def baseline(name: str, starts: Sequence[Callable[[Spec], Outcome]]) -> tuple[Tuned, list[Outcome]]:
-            best = min((tune(name, first, method) for method in starts), key=lambda tuned: tuned.outcome.loss)
-            return best, [best.outcome, *(best.method(best.spec.changed(seed=seed)) for seed in seeds[1:])]
-
-        ddp = pool.submit(baseline, "ddp", [partial(synchronous, dataset=dataset, miners=miners)])
-        solo = pool.submit(baseline, "solo", [partial(synchronous, dataset=dataset, miners=1)])
+        baselines = {
+            name: pool.submit(_baseline, spec, Baseline(dataset, count, cache or Path(scratch, "baselines")), seeds)
+            for name, count in (("ddp", miners), ("solo", 1))
+        }
         jobs = {
-            name: [pool.submit(swarm, each.changed(seed=seed), dataset, miners) for seed in seeds]
-            for name, each in specs.items()
+            name: [pool.submit(swarm, each.changed(seed=seed), dataset, batches) for seed in seeds]
+            for name, each in recipes.items()
         }
-        by_codec = {name: [job.result() for job in own] for name, own in jobs.items()}
-        swarms = next(iter(by_codec.values()))
-        outcomes = {"solo": solo.result()[1], "swarm": swarms, "ddp": ddp.result()[1]}
-    losses = {name: [outcome.loss for outcome in found] for name, found in outcomes.items()}
+        swarms = {name: [job.result() for job in own] for name, own in jobs.items()}
+        losses = {name: job.result()[1] for name, job in baselines.items()}
     mean = {name: fmean(found) for name, found in losses.items()}
-
-    def figures(found: Sequence[Outcome]) -> dict[str, float]:
-        loss = fmean(outcome.loss for outcome in found)
-        sent = found[0].sent / outcomes["ddp"][0].sent
-        return {
-            "swarm": loss,
-            "gap_closed": (mean["solo"] - loss) / (mean["solo"] - mean["ddp"]),
-            "traffic_ratio": sent,
-        }
-
+    first = next(iter(swarms.values()))
     return {
-        **mean | figures(swarms),
-        "by_codec": {name: figures(found) for name, found in by_codec.items()},
+        **mean | _figures(first, **mean),
+        "by_codec": {name: _figures(found, **mean) for name, found in swarms.items()},
         "seeds": list(seeds),
-        "by_seed": losses,
-        "tuned": {
-            name: found.result()[0].spec.inner.model_dump(include={"lr", "momentum", "weight_decay"})
-            for name, found in (("solo", solo), ("ddp", ddp))
-        },
+        "by_seed": losses | {"swarm": [outcome.loss for outcome in first]},
+        "tuned": {name: knobs_of(job.result()[0]) for name, job in baselines.items()},
         "seconds": round(time.monotonic() - began),
     }

@@ -1,9 +1,10 @@
 """Learners for benchmarks that run one on each of two threads."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
 from template.data.dataset import Dataset
 from template.data.shards import Row
@@ -19,6 +20,7 @@ class Metered(Learner):
     """Works on one thread, and counts the rows that it trains."""
 
     rows_trained = 0
+    _model_flops: int | None = None  # while they are counted
 
     def __init__(self, spec: Spec, dataset: Dataset) -> None:
         with _building:
@@ -31,3 +33,24 @@ class Metered(Learner):
     def step(self, rows: Sequence[Row], number: int, share: float = 1.0) -> Tensor:
         self.rows_trained += len(rows)
         return super().step(rows, number, share)
+
+    def _backward(self, rows: Sequence[Row], weight: float) -> Tensor:
+        if self._model_flops is None:
+            return super()._backward(rows, weight)
+        with FlopCounterMode(display=False) as counter:
+            loss = super()._backward(rows, weight)
+        self._model_flops += counter.get_total_flops()
+        return loss
+
+    def flops_of(self, work: Callable[[], object]) -> tuple[int, int]:
+        """In the products that `work` really runs: those of the model's passes, and those with the optimisers'.
+
+        A counter hooks every module in the process, so no other thread may train meanwhile.
+        """
+        self._model_flops = 0
+        try:
+            with FlopCounterMode(display=False) as counter:
+                work()
+            return self._model_flops, counter.get_total_flops()
+        finally:
+            self._model_flops = None

@@ -213,6 +213,8 @@ class Scoring(Section):
     max_screened: int = Field(256, ge=1, le=4096)
     min_stake_share: float = Field(0.05, ge=0, le=1)
     unearned: Annotated[Literal["burn", "share"], AnyCase] = _later("burn")
+    pay: Annotated[Literal["work", "compute"], AnyCase] = _later("work")
+    work_power: float = _later(2.0, ge=2, le=4)
     receipt_delay: int = _later(0, ge=0, le=256)
 
 

@@ -102,10 +102,10 @@ class Bench:
     def take(self, update: Packed) -> None:
         self._update = update
 
-    def gain(self, stop: Stop) -> tuple[Reading, float]:
+    def gain(self, stop: Stop, size: float = 1.0) -> tuple[Reading, float]:
         """Also returns the update's dot product with the reference."""
         update = self._update
-        return self._attempt(lambda on: (on.gauge.gain(on.delta(update), stop), on.along_the_reference(update)))
+        return self._attempt(lambda on: (on.gauge.gain(on.delta(update), stop, size), on.along_the_reference(update)))
 
     def work(self, gained: Reading, own: OwnRows, stop: Stop) -> Reading:
         return self._attempt(lambda on: on.gauge.work(on.delta(self._update), gained, own, stop))

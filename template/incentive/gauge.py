@@ -12,6 +12,7 @@ from template.data.dataset import Dataset, RowId, shuffled
 from template.data.shards import Row
 from template.incentive.blur import TRIAL_ROWS, Blur
 from template.incentive.signals import TINY, Estimate, Signals, improvement, least_gain
+from template.incentive.sizes import step_length, usual_loudness
 from template.spec import Scoring
 from template.training.learner import Learner, Losses
 
@@ -105,9 +106,9 @@ class Gauge:
         self._baselines: dict[str, _Baseline] = {}
         self.precision, self._blur = self._choose_precision()
 
-    def _move(self, delta: Tensor, *, embeddings: bool = True) -> None:
+    def _move(self, delta: Tensor, length: float = 1.0, *, embeddings: bool = True) -> None:
         """Work is measured without the embedding and the head: token counts written into them would pass for it."""
-        self._learner.load_moved(self._weights, delta, self._learner.spec.scoring.step, embeddings)
+        self._learner.load_moved(self._weights, delta, self._learner.spec.scoring.step * length, embeddings)
 
     def _losses(self, rows: Sequence[Row], precision: str, stop: Stop) -> Losses:
         if stop():
@@ -121,10 +122,12 @@ class Gauge:
         self._move(self._reference)
         return before, self._losses(rows, precision, stop)
 
-    def _on_the_body(self, delta: Tensor, whole: Losses, precision: str, stop: Stop) -> Losses:
+    def _on_the_body(self, delta: Tensor, whole: Losses | None, precision: str, stop: Stop) -> Losses:
         """Leave the embeddings out of the step, and return the fresh rows' losses. `whole` has those with them."""
         self._move(delta, embeddings=False)
-        return self._losses(self._fresh, precision, stop) if self._learner.embedding_ranges else whole
+        if whole is None or self._learner.embedding_ranges:
+            return self._losses(self._fresh, precision, stop)
+        return whole
 
     def _baseline(self, precision: str, stop: Stop = never) -> _Baseline:
         if precision not in self._baselines:
@@ -149,32 +152,36 @@ class Gauge:
     def reference_gain(self, precision: str) -> Estimate:
         return self._baseline(precision).gain
 
-    def gain(self, delta: Tensor, stop: Stop = never) -> Reading:
-        """Raises Interrupted."""
-        reading = self._gain(delta, self.precision, stop)
-        clear = self.precision == "fp32" or self._blur.keeps_gain(reading.signals.gain.error, len(self._fresh))
-        return reading if clear else self._gain(delta, "fp32", stop)
+    def gain(self, delta: Tensor, stop: Stop = never, size: float = 1.0) -> Reading:
+        """Measured at the step that suits its `size`, and scaled up to the whole one. Raises Interrupted."""
+        reading = self._gain(delta, self.precision, stop, size)
+        error = reading.signals.gain.error * step_length(size)
+        clear = self.precision == "fp32" or self._blur.keeps_gain(error, len(self._fresh))
+        return reading if clear else self._gain(delta, "fp32", stop, size)
 
     def work(self, delta: Tensor, gained: Reading, own: OwnRows, stop: Stop = never) -> Reading:
         """`gained` is what `gain` gave for the same update. Raises Interrupted."""
         reading, clear = self._work(delta, gained, own, stop)
         if clear or reading.signals.precision == "fp32":
             return reading
-        return self._work(delta, self._gain(delta, "fp32", stop), own, stop)[0]
+        return self._work(delta, self._gain(delta, "fp32", stop, gained.signals.size), own, stop)[0]
 
-    def _gain(self, delta: Tensor, precision: str, stop: Stop) -> Reading:
+    def _gain(self, delta: Tensor, precision: str, stop: Stop, size: float) -> Reading:
         baseline = self._baseline(precision, stop)
-        self._move(delta)
+        length = step_length(size)
+        self._move(delta, length)
         whole = self._losses(self._fresh, precision, stop)
-        gain = Estimate.of(improvement(baseline.base, whole))
+        gain = Estimate.of(improvement(baseline.base, whole)) * (1 / length)
         enough = gain.value >= least_gain(baseline.gain)
-        return Reading(Signals(gain, None, precision, owed=enough), baseline.gain, whole)
+        return Reading(Signals(gain, None, precision, owed=enough, size=size), baseline.gain, whole)
 
     def _work(self, delta: Tensor, gained: Reading, own: OwnRows, stop: Stop) -> tuple[Reading, bool]:
         """Also returns whether the work stands clear of the round's blur."""
         precision = gained.signals.precision
         baseline = self._baseline(precision, stop)
-        fresh_after = self._on_the_body(delta, gained.fresh, precision, stop)
+        size = gained.signals.size
+        length = step_length(size)
+        fresh_after = self._on_the_body(delta, gained.fresh if length == 1 else None, precision, stop)
         own_after = self._losses(own.sample, precision, stop)
         self._move(self._reference, embeddings=False)
         own_control = self._losses(own.sample, precision, stop)
@@ -186,8 +193,9 @@ class Gauge:
         on_fresh = edges[list(own.unseen)]
         # A short or timid run points straight down the slope. At the reference's norm it moves predictions more, and
         # looks better at this short step than it is at a full one.
-        loudness = max(1.0, _distance(baseline.base, gained.fresh) / baseline.distance)
+        moved = _distance(baseline.base, gained.fresh) / length
+        loudness = max(1.0, moved / baseline.distance / usual_loudness(size))
         work = (Estimate.of(on_own) - Estimate.of(on_fresh)) * (own.claimed / loudness)
         significance = abs(work.value) / max(work.error, TINY)
         clear = self._blur.keeps_work(float(edges.std()) * spread, spread, significance)
-        return replace(gained, signals=Signals(gained.signals.gain, work, precision)), clear
+        return replace(gained, signals=Signals(gained.signals.gain, work, precision, size=size)), clear

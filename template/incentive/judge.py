@@ -8,8 +8,11 @@ from template.averaging.state import State
 from template.data.dataset import Dataset
 from template.incentive.case import Case as Case
 from template.incentive.case import Submission as Submission
+from template.incentive.evidence import evidence_of
+from template.incentive.merging import capped
 from template.incentive.signals import NOISE_ERRORS, Estimate, improvement
-from template.incentive.standings import Standing, Standings, evidence_of
+from template.incentive.sizes import Scale, size_of
+from template.incentive.standings import Standing, Standings
 from template.incentive.trial import Measured as Measured
 from template.incentive.trial import Trial
 from template.incentive.verdicts import LATE, Cohort, Finding, held_but, rosters, ruled
@@ -61,6 +64,7 @@ class Judge:
         self._learner = learner
         self._dataset = dataset
         self._spec = learner.spec
+        self._scale = Scale.of(learner.spec)
         self._validated: dict[tuple[str, str], Losses] = {}  # the latest, by state hash and precision
 
     def validate(self, state: State, precision: str = "fp32") -> Losses:
@@ -116,8 +120,16 @@ class Judge:
         left = {uid for uid, finding in findings.items() if finding.verdict is Verdict.SKIPPED}
         left |= {uid for uid in signals if signals[uid].owed}
         whole = {uid: signals[uid] for uid in signals if uid not in left}
-        evidence = evidence_of(whole, measured.reference_gain, standings.shares(case.miners))
-        return standings.after(case.round, case.miners, evidence, self._spec.scoring.window, left)
+        evidence = evidence_of(whole, measured.reference_gain, standings.shares(case.miners), self._scale)
+        return standings.after(case.round, case.miners, evidence, self._spec.scoring.window, left, self._scale)
+
+    def _merge_weights(self, measured: Measured, members: Mapping[int, Standing]) -> dict[int, float]:
+        """Where pay is for compute, an update weighs what it claims, as far as its miner's standing bears that out."""
+        weights = {uid: standing.merge_weight for uid, standing in members.items()}
+        if self._scale is None:
+            return weights
+        claims = {uid: size_of(len(measured.submissions[uid].claimed), self._scale) for uid in members}
+        return capped({uid: min(weights[uid], claims[uid]) for uid in members})
 
     def decide(
         self, case: Case, measured: Measured, standings: Standings, may_retry: Callable[[], bool] = lambda: True
@@ -129,8 +141,9 @@ class Judge:
         findings, cohort = _ruled(measured, standing)
 
         for members, length in rosters(findings, standing, cohort):
-            total = sum(standing[uid].merge_weight for uid in members) / length
-            roster = {uid: measured.scales[uid] * standing[uid].merge_weight / total for uid in members}
+            weights = self._merge_weights(measured, {uid: standing[uid] for uid in members})
+            total = sum(weights.values()) / length
+            roster = {uid: measured.scales[uid] * weights[uid] / total for uid in members}
             updates = [measured.submissions[uid] for uid in roster]
             step = self._try_step(case, updates, list(roster.values()), measured.precision)
             if step.harmless:

@@ -44,6 +44,7 @@ class Signals:
     work: Estimate | None  # rows × spreads; not measured for an update that gains too little
     precision: str = "fp32"  # in which they were measured
     owed: bool = False  # it gains enough, and its work is yet to be measured
+    size: float = 1.0  # of its claim, where the run pays for compute
 
     @property
     def finite(self) -> bool:

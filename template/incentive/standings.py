@@ -2,91 +2,65 @@
 
 import math
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field
 
-from template.incentive.signals import TINY, Estimate, Signals
+from template.incentive.evidence import CLEAR_ERRORS as CLEAR_ERRORS
+from template.incentive.evidence import FLOOR as FLOOR
+from template.incentive.evidence import Evidence as Evidence
+from template.incentive.evidence import Yardstick as Yardstick
+from template.incentive.evidence import evidence_of as evidence_of
+from template.incentive.evidence import weighted_median as weighted_median
+from template.incentive.sizes import Scale
 from template.metagraph import Neuron
 from template.protocol import Count, Message, Record, Signed
 from template.spec import Digest
 
 PROOF_ERRORS = 4.0  # work is significant at this many standard errors above zero
+LONG_PROOF_ERRORS = 5.0  # with the rounds before the window, which give chance more tries
 PROOF_SHARE = 0.25  # of the cohort's work
-CLEAR_ERRORS = 5.0  # a yardstick counts in full once it is this many standard errors
 SETTLING_ROUNDS = 3
+
+# Where pay is for compute:
+FULL_GAIN = 0.6  # of the reference's. Less is paid in proportion.
+HARM_FACTOR = 0.5  # of the pay, for each clearly harmful update in the window
+UNPROVEN_WEIGHT = 0.5  # in the average, at most
+
+# Where it is for work:
 GAIN_CAP = 2.0
-FLOOR = -2.0  # of one round's relative signal, so that a miner can recover from one terrible round
 MERGE_RANGE = (0.5, 1.5)  # a member's weight in the average
 
 
-def weighted_median(values: Sequence[float], weights: Sequence[float]) -> float:
-    """The plain median when no weight is positive. At an exact tie, the higher value."""
-    pairs = sorted(zip(values, weights if any(weights) else [1.0] * len(values), strict=True))
-    half = sum(weight for _, weight in pairs) / 2
-    below = 0.0
-    for value, weight in pairs:
-        below += weight
-        if below > half:
-            return value
-    raise ValueError("the median of nothing")
+class Pool(Record):
+    """The significance of some rounds' work, added up by Stouffer's rule. The cohort's own noise cancels out of it."""
 
+    total: float = 0.0
+    rounds: int = Field(0, ge=0)
 
-class Evidence(Record):
-    """One round's signals, where the yardstick's are 1. A missed or refused round is all zeros."""
-
-    gain: float = 0.0
-    work: float = 0.0
-    error: float = 0.0  # of the work
-    weight: float = 1.0  # of the round, the same for every miner
-
-
-@dataclass(frozen=True)
-class Yardstick:
-    """What a round's signals are held against."""
-
-    gain: Estimate  # of the validator's reference update
-    work: Estimate  # the cohort's: a median weighted by last round's pay, so that idle hotkeys cannot move it
-
-    @classmethod
-    def of(cls, reference_gain: Estimate, works: Sequence[Estimate], pay: Sequence[float]) -> Self:
-        works = works or [Estimate(0.0, 0.0)]
-        pay = pay or [0.0]
-        value = weighted_median([w.value for w in works], pay)
-        error = weighted_median([w.error for w in works], pay)
-        return cls(Estimate(reference_gain.value, max(reference_gain.error, TINY)), Estimate(value, max(error, TINY)))
+    def plus(self, rounds: Sequence[Evidence]) -> Self:
+        scores = [evidence.significance for evidence in rounds if evidence.error]
+        return type(self)(total=self.total + sum(scores), rounds=self.rounds + len(scores))
 
     @property
-    def weight(self) -> float:
-        """A round in which work is hard to measure, as it is early in a run, counts for less."""
-        return min(1.0, max(1.0, self.work.value / self.work.error) ** 2 / CLEAR_ERRORS**2)
-
-    def relative(self, signals: Signals) -> Evidence:
-        """As the reference's gain sinks into the noise, gain stops telling miners apart and fades to 1."""
-        gain = signals.gain.value / max(self.gain.value, self.gain.error)
-        if signals.work is None:
-            return Evidence(gain=max(FLOOR, min(0.0, gain)), weight=self.weight)
-        work = signals.work * (1 / max(self.work.value, self.work.error))
-        clarity = min(1.0, max(0.0, self.gain.value / (CLEAR_ERRORS * self.gain.error)))
-        gain = clarity * gain + 1 - clarity
-        return Evidence(gain=max(FLOOR, gain), work=max(FLOOR, work.value), error=work.error, weight=self.weight)
-
-
-def evidence_of(
-    signals: Mapping[int, Signals], reference_gain: Estimate, pay: Mapping[int, float]
-) -> dict[int, Evidence]:
-    """Each UID's signals against the round's yardstick. Those that overflowed are left out, as a missed round is."""
-    sound = {uid: measured for uid, measured in signals.items() if measured.finite}
-    works = {uid: measured.work for uid, measured in sound.items() if measured.work and measured.work.error}
-    yardstick = Yardstick.of(reference_gain, list(works.values()), [pay[uid] for uid in works])
-    return {uid: yardstick.relative(measured) for uid, measured in sound.items()}
+    def significance(self) -> float:
+        return self.total / math.sqrt(self.rounds or 1)
 
 
 class Standing(Record):
     """A miner's latest rounds, from its first measured update on. Means come first, and clamping after."""
 
     rounds: tuple[Evidence, ...] = ()
+    scale: Scale | None = Field(None, exclude_if=lambda scale: scale is None)  # if its pay is for compute
+    earlier: Pool = Field(Pool(), exclude_if=lambda pool: not pool.rounds)  # the rounds that have left the window
+
+    def after(self, latest: Sequence[Evidence], window: int, scale: Scale | None) -> Self:
+        """Earlier rounds help to prove weak work, and never set pay. They go once the window speaks against them."""
+        rounds = (*self.rounds, *latest)
+        standing = type(self)(rounds=rounds[-window:], scale=scale)
+        if scale is None or standing.shows_no_work or standing.significance <= 0:
+            return standing
+        return standing.model_copy(update={"earlier": self.earlier.plus(rounds[:-window])})
 
     @property
     def _weight(self) -> float:
@@ -106,13 +80,14 @@ class Standing(Record):
 
     @property
     def significance(self) -> float:
-        """Standard errors of work above zero, pooled by Stouffer's rule. The cohort's own noise cancels out of it."""
-        scores = [evidence.work / evidence.error for evidence in self.rounds if evidence.error]
-        return sum(scores) / math.sqrt(len(scores) or 1)
+        """Standard errors of work above zero, in the window."""
+        return Pool().plus(self.rounds).significance
 
     @property
     def proven(self) -> bool:
-        return self.work >= PROOF_SHARE and self.significance >= PROOF_ERRORS
+        if self.work < PROOF_SHARE:
+            return False
+        return self.significance >= PROOF_ERRORS or self.earlier.plus(self.rounds).significance >= LONG_PROOF_ERRORS
 
     @property
     def shows_no_work(self) -> bool:
@@ -120,21 +95,47 @@ class Standing(Record):
         return self.work + 2 * self.error < PROOF_SHARE
 
     @property
+    def compute(self) -> float:
+        """What its work shows, where a stock miner's is 1. The noise is taken out, or a large claim would pay."""
+        work = math.sqrt(max(0.0, max(0.0, self.work) ** 2 - self.error**2))
+        return self.scale.compute_for(work) if self.scale else work**2
+
+    @property
+    def harms(self) -> int:
+        return sum(evidence.harmful for evidence in self.rounds)
+
+    @property
     def score(self) -> float:
-        """Work grows about as the root of compute. Squared, it makes splitting a machine over hotkeys pointless."""
-        return min(GAIN_CAP, max(0.0, self.gain)) * self.work**2 if self.proven else 0.0
+        """It follows compute, which makes splitting a machine over hotkeys pointless."""
+        if not self.proven:
+            return 0.0
+        gain = max(0.0, self.gain)
+        if self.scale is None:
+            return min(GAIN_CAP, gain) * self.work**2
+        return self.compute * min(1.0, gain / FULL_GAIN) * HARM_FACTOR**self.harms
+
+    @property
+    def _paid_for(self) -> str:
+        gain = f"{self.gain:.2f} of the reference's gain"
+        if self.scale is None:
+            return f"{self.work:.2f} of the cohort's work and {gain}"
+        halved = f", and halved for each harmful update ({self.harms})" if self.harms else ""
+        return f"{self.compute:.2f} of a stock miner's compute and {gain}{halved}"
 
     @property
     def pay_reason(self) -> str:
         if self.score:
-            return f"paid for {self.work:.2f} of the cohort's work and {self.gain:.2f} of the reference's gain"
-        if self.proven:
+            return f"paid for {self._paid_for}"
+        if self.proven and self.gain <= 0:
             return "unpaid, as its recent updates have not lowered the loss"
         return "unpaid, as it shows no work" if self.shows_no_work else "unpaid until more rounds prove its work"
 
     @property
     def merge_weight(self) -> float:
-        return min(MERGE_RANGE[1], max(MERGE_RANGE[0], self.work))
+        """The most that its update may weigh in the average. Doubt counts for it, as its claim is a limit too."""
+        if self.scale is None:
+            return min(MERGE_RANGE[1], max(MERGE_RANGE[0], self.work))
+        return self.scale.compute_for(self.work + self.error) if self.proven else UNPROVEN_WEIGHT
 
 
 def _key(miner: Neuron) -> str:
@@ -143,9 +144,10 @@ def _key(miner: Neuron) -> str:
 
 
 class Standings(Message):
-    """A validator's evidence on every miner of one run."""
+    """A validator's evidence on every miner of one run. Version 2 is for a run that pays for compute."""
 
     MAX_BYTES = 1 << 26
+    version: Literal[1, 2] = 1  # type: ignore[assignment]
     run: Digest
     round: int = 0
     counted: int = 0  # rounds in all
@@ -161,15 +163,17 @@ class Standings(Message):
         evidence: Mapping[int, Evidence],
         window: int,
         skipped: Container[int] = (),
+        scale: Scale | None = None,
     ) -> Self:
         """The standings once round `number` is counted. `evidence` is by UID. A skipped miner's stays as it is."""
         missed = Evidence(weight=max((measured.weight for measured in evidence.values()), default=1.0))
         counted = {}
         for miner in miners:
-            if (rounds := self.of(miner).rounds) or miner.uid in evidence:
+            if (standing := self.of(miner)).rounds or miner.uid in evidence:
                 latest = () if miner.uid in skipped else (evidence.get(miner.uid, missed),)
-                counted[_key(miner)] = Standing(rounds=(rounds + latest)[-window:])
-        return type(self)(run=self.run, round=number, counted=self.counted + 1, miners=counted)
+                counted[_key(miner)] = standing.after(latest, window, scale)
+        version: Literal[1, 2] = 2 if scale else 1
+        return type(self)(version=version, run=self.run, round=number, counted=self.counted + 1, miners=counted)
 
     def settled(self, window: int) -> bool:
         """Whether there is evidence enough to set weights on. A new validator holds them back until there is."""

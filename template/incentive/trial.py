@@ -10,6 +10,7 @@ from template.incentive.case import Case, Submission
 from template.incentive.gauge import Draw, Reading, Stop, never
 from template.incentive.screen import Refusal, checked_norm
 from template.incentive.signals import Estimate
+from template.incentive.sizes import Scale, size_of
 from template.incentive.standings import Standing
 from template.incentive.verdicts import Finding, work_can_wait
 from template.training.lanes import lanes_of
@@ -36,6 +37,7 @@ class Trial:
     def __init__(self, learner: Learner, dataset: Dataset, case: Case) -> None:
         self._layout = case.layout
         self._inner = learner.spec.inner
+        self._scale = Scale.of(learner.spec)
         try:
             self.reference_norm = checked_norm(case.reference, case.layout, self._inner)
         except Refusal as refusal:  # as when the learning rate has run down to zero
@@ -88,7 +90,7 @@ class Trial:
             return
         scale = self.reference_norm / norm
         self._hand_over(submission, scale, lane)
-        reading, product = self._lanes[lane].call("gain", stop)
+        reading, product = self._lanes[lane].call("gain", stop, size_of(len(submission.claimed), self._scale))
         waits = standing is not None and work_can_wait(reading.signals, reading.reference_gain, standing)
         if with_work or (reading.signals.owed and not waits):
             reading = self._lanes[lane].call("work", reading, self._draw.own(submission.claimed), stop)

@@ -4,8 +4,9 @@ from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
+from template.incentive.evidence import CLEAR_ERRORS
 from template.incentive.signals import NOISE_ERRORS, Estimate, Signals
-from template.incentive.standings import CLEAR_ERRORS, Standing
+from template.incentive.standings import Standing
 from template.protocol import Verdict
 
 LEAST_COSINE = -0.1  # with the reference, of an update that is merged

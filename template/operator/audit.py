@@ -10,6 +10,7 @@ from template.data.dataset import SHARD_FOLDER, Dataset
 from template.errors import BadMessage, WaggleError
 from template.incentive.judge import Case, Judge, Submission
 from template.incentive.signals import Estimate, Signals, least_gain
+from template.incentive.sizes import Scale
 from template.operator.papers import PublicShelf, ReceiptIndex, is_signed
 from template.operator.recount import Fault, FreshStart, Receipts, Recount, miners_of, signals_of
 from template.operator.replay import Replay
@@ -122,7 +123,7 @@ class Audit:
                 yield Fault(number, uid, "its receipt is not the one that the validator signed and tallied")
         if tally.charter != self._charter:
             self._work_under(tally.charter)
-        yield from self._recount.check(tally, receipts, self._spec.scoring.window)
+        yield from self._recount.check(tally, receipts, self._spec.scoring.window, Scale.of(self._spec))
         if any(self._blobs.size(digest) is None for digest in tally.reference):
             return
         try:

@@ -3,12 +3,14 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from template.incentive.evidence import evidence_of
 from template.incentive.signals import Estimate, Signals
-from template.incentive.standings import Opening, Standings, evidence_of
+from template.incentive.sizes import Scale, size_of
+from template.incentive.standings import Opening, Standings
 from template.metagraph import Neuron
 from template.operator.papers import is_signed
 from template.protocol import Receipt, Tally, Verdict
@@ -16,6 +18,8 @@ from template.report.journal import OPENINGS_FILE, messages_in
 from template.report.segments import Log, Position
 
 Receipts = Mapping[int, Receipt]  # one round's, by UID
+MEASURED = (Verdict.MERGED, Verdict.HELD, Verdict.NO_WORK, Verdict.HARMFUL)  # with no signals, these overflowed
+OVERFLOWED = Signals(Estimate(math.nan, math.nan), None)
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,16 @@ def signals_of(receipt: Receipt) -> Signals | None:
     return Signals(Estimate(receipt.gain, receipt.gain_error or 0), work, receipt.precision or "fp32")
 
 
+def _counted_signals(receipts: Receipts, scale: Scale | None) -> dict[int, Signals]:
+    counted = {}
+    for uid, receipt in receipts.items():
+        if stated := signals_of(receipt):
+            counted[uid] = replace(stated, size=size_of(receipt.rows or 0, scale))
+        elif receipt.verdict in MEASURED:
+            counted[uid] = OVERFLOWED
+    return counted
+
+
 def miners_of(receipts: Receipts) -> list[Neuron]:
     return [Neuron(receipt.uid, receipt.hotkey, receipt.registered_at) for receipt in receipts.values()]
 
@@ -56,13 +70,14 @@ def miners_of(receipts: Receipts) -> list[Neuron]:
 def _alike(one: Standings, other: Standings) -> bool:
     """But for the last bits, in which two machines' arithmetic may differ."""
 
-    def shape(standings: Standings) -> dict[str, int]:
-        return {key: len(standing.rounds) for key, standing in standings.miners.items()}
+    def shape(standings: Standings) -> dict[str, object]:
+        return {key: (len(each.rounds), each.earlier.rounds, each.scale) for key, each in standings.miners.items()}
 
     def figures(standings: Standings) -> Iterator[float]:
         for key in sorted(standings.miners):
+            yield standings.miners[key].earlier.total
             for evidence in standings.miners[key].rounds:
-                yield from (evidence.gain, evidence.work, evidence.error, evidence.weight)
+                yield from (evidence.gain, evidence.work, evidence.error, evidence.weight, evidence.harmful)
 
     pairs = zip(figures(one), figures(other), strict=True)
     return shape(one) == shape(other) and all(math.isclose(a, b, abs_tol=1e-9) for a, b in pairs)
@@ -147,7 +162,7 @@ class Recount:
             yield Fault(number, None, "the standings that it began with do not follow from its receipts")
         self._standings = found or stated
 
-    def check(self, tally: Tally, receipts: Receipts, window: int) -> Iterator[Fault]:
+    def check(self, tally: Tally, receipts: Receipts, window: int, scale: Scale | None = None) -> Iterator[Fault]:
         if tally.round == self._edge:
             self.miss_a_round()
         yield from self._open(tally.round)
@@ -155,10 +170,10 @@ class Recount:
             self.unchecked.append(tally.round)
             return
         miners = miners_of(receipts)
-        signals = {uid: stated for uid, receipt in receipts.items() if (stated := signals_of(receipt))}
-        evidence = evidence_of(signals, Estimate(*tally.reference_gain), before.shares(miners))
+        signals = _counted_signals(receipts, scale)
+        evidence = evidence_of(signals, Estimate(*tally.reference_gain), before.shares(miners), scale)
         skipped = {uid for uid, receipt in receipts.items() if receipt.verdict is Verdict.SKIPPED}
-        self._standings = before.after(tally.round, miners, evidence, window, skipped)
+        self._standings = before.after(tally.round, miners, evidence, window, skipped, scale)
         if tally.round in self._gone_back_to:
             self._gone_back_to[tally.round] = self._standings
         for uid, share in self._standings.shares(miners).items():

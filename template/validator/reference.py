@@ -8,7 +8,7 @@ from dataclasses import replace
 from template.chain.client import Chain
 from template.consensus import Round
 from template.errors import Setback
-from template.incentive.standings import weighted_median
+from template.incentive.evidence import weighted_median
 from template.node.head import Head
 from template.node.progress import SavedProgress
 from template.node.training_phase import train_until_deadline

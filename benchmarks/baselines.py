@@ -1,0 +1,110 @@
+"""What a swarm is held against: one machine alone, and exact data parallelism. Both are tuned, and their runs kept."""
+
+import inspect
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from benchmarks.learners import Metered
+from template import training
+from template.data.dataset import Dataset
+from template.files import write_atomically
+from template.protocol import digest_of
+from template.spec import Spec
+from template.training.learner import Learner
+
+
+@dataclass(frozen=True)
+class Knob:
+    """A field of the spec, with the values that tuning may give it."""
+
+    section: str
+    name: str
+    values: Sequence[float]
+
+    def of(self, spec: Spec) -> float:
+        return float(getattr(getattr(spec, self.section), self.name))
+
+    def turned(self, spec: Spec, places: int = 0) -> Spec:
+        """That many places on from the value that is nearest to the spec's, as far as there are any."""
+        nearest = min(range(len(self.values)), key=lambda place: abs(self.values[place] - self.of(spec)))
+        value = self.values[min(len(self.values) - 1, max(0, nearest + places))]
+        return spec.changed(**{self.section: {self.name: value}})
+
+
+KNOBS = (
+    Knob("inner", "lr", [float(f"{0.028 * 1.5**power:.3g}") for power in range(-16, 9)]),
+    Knob("inner", "momentum", (0, 0.6, 0.8, 0.9, 0.95, 0.975)),
+    Knob("inner", "weight_decay", (0, 0.017, 0.05, 0.15, 0.45)),
+    Knob("schedule", "decay_share", (0.2, 0.4, 0.7, 1)),
+)
+
+
+def held_out_loss(learner: Learner, dataset: Dataset) -> float:
+    return learner.losses(dataset.held_out(dataset.index.validation)).mean
+
+
+def synchronous(spec: Spec, dataset: Dataset, miners: int) -> float:
+    """One optimiser, never reset, whose every step takes all the miners' rows: what exact DDP computes."""
+    learner = Metered(spec, dataset)
+    steps = spec.inner.steps
+    batch = spec.inner.batch
+    for number in range(spec.rounds):
+        streams = [dataset.stream(spec, str(spec.seed), str(miner), number) for miner in range(miners)]
+        for step in range(steps):
+            ids = [row for stream in streams for row in stream[step * batch : (step + 1) * batch]]
+            learner.step(dataset.rows(ids), number * steps + step)
+    return held_out_loss(learner, dataset)
+
+
+def _code() -> list[str]:
+    """All that a baseline's loss depends on, besides its spec and its data."""
+    files = sorted(Path(training.__file__).parent.glob("*.py"))
+    sources = map(inspect.getsource, (synchronous, held_out_loss, Metered.__init__, Dataset))
+    return [torch.__version__, *sources, *(path.read_text() for path in files)]
+
+
+class Baseline:
+    """Synchronous training on the rows of so many miners. Each run's loss is kept in `cache`."""
+
+    def __init__(self, dataset: Dataset, miners: int, cache: Path) -> None:
+        self._dataset = dataset
+        self._miners = miners
+        self._cache = cache
+        self._code = _code()
+
+    def loss(self, spec: Spec) -> float:
+        recipe = spec.model_dump(mode="json", include={"rounds", "seed", "model", "inner", "schedule"})
+        del recipe["inner"]["ramp_steps"]  # which only miners take
+        key = json.dumps([recipe, self._miners, self._dataset.index.digest, self._code], sort_keys=True)
+        path = self._cache / f"{digest_of(key.encode())}.json"
+        if not path.exists():
+            loss = synchronous(spec, self._dataset, self._miners)
+            self._cache.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, json.dumps(loss).encode())
+        loss = float(json.loads(path.read_bytes()))
+        print(f"baseline of {self._miners}, seed {spec.seed}, {knobs_of(spec)}: {loss:.4f}", file=sys.stderr)
+        return loss
+
+    def tuned(self, spec: Spec) -> Spec:
+        """Walk each knob in turn, in whichever direction lowers the loss, until it stops falling."""
+        for knob in KNOBS:
+            spec = knob.turned(spec)
+        least = self.loss(spec)
+        for knob in KNOBS:
+            start = spec
+            for way in (1, -1):
+                while (moved := knob.turned(spec, way)) != spec and (loss := self.loss(moved)) < least:
+                    spec = moved
+                    least = loss
+                if spec != start:
+                    break
+        return spec
+
+
+def knobs_of(spec: Spec) -> dict[str, float]:
+    return {knob.name: knob.of(spec) for knob in KNOBS}
