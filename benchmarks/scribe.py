@@ -9,9 +9,10 @@ from typing import Any, cast
 import base58
 
 from template.chain.keys import Wallet
+from template.incentive.evidence import evidence_of
 from template.incentive.judge import Judgement, Submission
 from template.incentive.signals import Estimate, Signals
-from template.incentive.standings import evidence_of
+from template.incentive.sizes import Scale
 from template.incentive.verdicts import Finding
 from template.metagraph import Metagraph, Neuron
 from template.protocol import PEER_ID_PREFIX, Charter, DataIndex, Member, Peer, Seal, Tally
@@ -104,8 +105,9 @@ class Scribe:
             for miner in miners
         }
         before = self.keeper.books.standings
-        evidence = evidence_of(signals, REFERENCE_GAIN, before.shares(miners))
-        standings = before.after(number, miners, evidence, self._charter.spec.scoring.window)
+        scale = Scale.of(self._charter.spec)
+        evidence = evidence_of(signals, REFERENCE_GAIN, before.shares(miners), scale)
+        standings = before.after(number, miners, evidence, self._charter.spec.scoring.window, scale=scale)
         findings = {uid: Finding(norm=draw(5, 6), signals=measured) for uid, measured in signals.items()}
         return Judgement(findings, REFERENCE_GAIN, standings, cast(Any, None), loss=1.0)
 

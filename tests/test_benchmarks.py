@@ -1,16 +1,18 @@
 """That the benchmarks still run, at sizes too small to mean anything. Their own checks do the asserting of answers."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import AsyncMock, Mock
 
 import pytest
 from typer.testing import CliRunner
 
-from benchmarks import bars, capacity, cheats, logs
+from benchmarks import bars, baselines, capacity, cheats, convergence, fair_pay, logs
 from benchmarks.__main__ import app
 from benchmarks.allreduce import _spec
 from benchmarks.exchange import Exchange
 from benchmarks.stock import measure_stock
+from benchmarks.tactics import Tactic
 from benchmarks.workers import Worker
 from tests.kit import ROOT, succeeded
 from tests.warm import Program
@@ -78,6 +80,34 @@ async def test_every_command_gives_the_right_rounds_of_a_made_up_history(tmp_pat
     assert not bars.LOGS.failures(figures, check=False) and figures["rounds_kept"] == 20
 
 
+def test_a_baseline_is_run_again_only_if_what_it_depends_on_has_changed(tmp_path, spec, dataset, monkeypatch):
+    spec = spec.changed(rounds=1, inner={"steps": 1})
+    monkeypatch.setattr(baselines, "synchronous", run := Mock(wraps=baselines.synchronous))
+
+    def runs_after(spec, miners=1, code="a"):
+        monkeypatch.setattr(baselines, "_code", lambda: [code])
+        baselines.Baseline(dataset, miners, tmp_path).loss(spec)
+        return run.call_count
+
+    assert [runs_after(spec), runs_after(spec), runs_after(spec.changed(outer={"lr": 2}))] == [1, 1, 1]
+    assert [runs_after(spec.changed(seed=9)), runs_after(spec, miners=2), runs_after(spec, code="b")] == [2, 3, 4]
+
+
+def test_the_judged_swarm_learns_and_counts_the_bytes_of_its_codecs(spec, dataset):
+    outcome = convergence.swarm(spec.changed(rounds=2), dataset, [4, 8])
+    bits = 2.25 + (2.25 + 4.25) / 2
+    assert outcome.loss < 4.5 and outcome.verdicts.total() == 4
+    assert outcome.traffic_ratio == pytest.approx(bits / 32 / spec.inner.steps, rel=0.01)
+
+
+def test_a_tactic_costs_the_products_that_it_runs(spec, dataset):
+    with ThreadPoolExecutor(1) as pool:
+        referee = fair_pay.Referee(pool, spec.changed(inner={"steps": 2}), dataset, warm=0)
+        double, frozen, twice = map(referee.cost, (Tactic(batch=2), Tactic(frozen="lower"), Tactic(passes=2)))
+    assert double.model == pytest.approx(2, rel=0.05) and 1 < double.whole < double.model
+    assert 0.5 < frozen.model < 0.9 and twice.model == pytest.approx(1, rel=0.05)
+
+
 RIGHT = {
     "chaos": ("benchmarks.chaos.survive", dict.fromkeys(["splits", "hangs", "crashes", "diverged", "stuck"], 0)),
     "cheats": ("benchmarks.cheats.compare", {"harmful_merged": 0, "pay": dict.fromkeys(bars.NEVER_PAID, 0.0)}),
@@ -118,9 +148,11 @@ def test_a_wrong_answer_fails_the_command_and_its_figures_are_still_printed(endi
 
 
 def test_a_missed_bar_fails_only_with_check(ending):
+    def checked(gap, traffic, *flags):
+        return ending("convergence", {"gap_closed": gap, "traffic_ratio": traffic}, "--check", *flags)
+
     assert ending("convergence", {"gap_closed": 0.6}).exit_code == 0
-    assert ending("convergence", {"gap_closed": 0.7}, "--check").exit_code == 0
-    assert (
-        "gap_closed is 0.6, and must be at least 0.65" in ending("convergence", {"gap_closed": 0.6}, "--check").stderr
-    )
+    assert checked(0.8, 0.009).exit_code == checked(0.65, 0.002, "--thin").exit_code == 0
+    assert "gap_closed is 0.7, and must be at least 0.8" in checked(0.7, 0.009).stderr
+    assert "traffic_ratio is 0.009, and must be at most 0.002" in checked(0.9, 0.009, "--thin").stderr
     assert ending("convergence", {}, "--check").exit_code == 1

@@ -22,7 +22,7 @@ CURES = {
 def _standing(last: Receipt) -> str:
     figures = f"work is {last.mean_work:.2f} of the cohort's and its gain {last.mean_gain:.2f} of the reference's"
     if last.weight:
-        return f"Over recent rounds its {figures}. Weight follows gain × work², so work counts most."
+        return f"Over recent rounds its {figures}. Weight follows the compute that its work shows."
     if last.proven:
         return f"Its work is proven, but pay needs a gain above zero too: over recent rounds its {figures}."
     return f"It is paid nothing until its work is proven. Over recent rounds its {figures}."
@@ -46,7 +46,7 @@ def explain(receipts: Sequence[Receipt]) -> list[str]:
     if not advice and not last.proven:
         advice = ["Keep training: the evidence adds up over rounds."]
     elif not advice:
-        advice = ["Train more rows in a round (a faster device, with --neuron.batch unset), or use a better optimiser."]
+        advice = ["Train more rows in a round: use a faster device, with --neuron.batch unset."]
     return [
         f"UID {last.uid} ({last.hotkey}) has {last.weight:.1%} of this validator's weight after round {last.round}.",
         f"That round: {last.verdict}, as {last.reason}.",

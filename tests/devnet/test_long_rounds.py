@@ -12,7 +12,7 @@ from template.devnet.processes import signal_group
 from template.devnet.subnet import open_devnet
 from template.errors import WaggleError
 from template.report.journal import read_events, read_receipts
-from tests.kit import until
+from tests.kit import succeeded, until, waggle
 
 BATCHES = (2, 8, 32)
 ROUNDS = 6
@@ -79,7 +79,8 @@ async def kill_and_bring_back(net, victim):
 
 @pytest.mark.long
 async def test_unequal_miners_lower_the_loss_outlast_a_kill_and_are_paid_by_their_compute(tmp_path, spec, data_folder):
-    spec = spec.changed(inner={"max_batch": 32}, timing={"train": 480, "reveal": 30, "screen": 60, "reduce": 30})
+    timing = {"train": 480, "reveal": 30, "screen": 60, "reduce": 30}
+    spec = spec.changed(inner={"max_batch": 32}, timing=timing, scoring={"pay": "compute"})
     plan = Plan.settle(tmp_path / "net", spec=spec, data=data_folder, batches=BATCHES)
     async with open_devnet(tmp_path / "net", plan, ROUNDS, able_to_stand_still) as net, asyncio.timeout(900):
         validator, *miners = net.members
@@ -100,3 +101,4 @@ async def test_unequal_miners_lower_the_loss_outlast_a_kill_and_are_paid_by_thei
 
     small, middle, large = (summary.weights[miner.uid] for miner in miners)
     assert 0 < small < middle < large
+    succeeded(waggle("audit", validator.dir))

@@ -30,7 +30,7 @@ def warm(spec, dataset):
 
 @pytest.fixture
 def play(learner, dataset, warm):
-    def play(strategies, rounds=1, state=warm):
+    def play(strategies, rounds=1, state=warm, learner=learner):
         miners = [Neuron(uid, f"hotkey {uid}") for uid in range(len(strategies))]
         standings, judgements = Standings(run=DIGEST), []
         for number in range(1, rounds + 1):
@@ -155,3 +155,14 @@ def test_a_larger_batch_earns_more_and_a_worse_optimiser_less(play, spec, datase
     adam = make_learner(spec.changed(inner={"optimizer": "adamw"}), dataset)
     _, shares = play([train, lambda j: train(replace(j, batch=16)), lambda j: train(replace(j, learner=adam))], 4)
     assert shares[1] > 1.2 * shares[0] > 1.5 * shares[2]
+
+
+def test_pay_and_sway_follow_the_batch_and_a_false_claim_buys_neither(play, spec, dataset):
+    learner = make_learner(spec.changed(inner={"max_batch": 32}, scoring={"pay": "compute"}), dataset)
+    batches = [lambda job, batch=batch: train(replace(job, batch=batch)) for batch in (2, 8, 8, 16)]
+    judgements, shares = play([*batches, lambda job: replace(train(job), rows=24 * 12)], rounds=4, learner=learner)
+    last = judgements[-1]
+    sway = {uid: scale * last.findings[uid].norm for uid, scale in last.roster.items()}
+    assert 0 < 2 * shares[0] < shares[1] and 1.3 * max(shares[1], shares[4]) < shares[3]
+    assert 4 * sway[0] == pytest.approx(sway[1], rel=0.2) and sway[1] < sway[3] and sway.get(4, 0) <= sway[3]
+    assert sway[3] <= 1.5 / len(sway) * sum(sway.values()) * 1.001

@@ -1,0 +1,136 @@
+"""The rules of a run that pays for compute, on made-up signals."""
+
+import math
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from template.incentive.evidence import Evidence, clearly_harms, evidence_of
+from template.incentive.merging import capped
+from template.incentive.signals import Estimate, Signals
+from template.incentive.sizes import Scale
+from template.incentive.standings import Standing, Standings
+from template.metagraph import Neuron
+from template.spec import load_spec
+from tests.kit import DIGEST
+
+SCALE = Scale(stock_rows=128, power=2)
+REFERENCE = Estimate(0.1, 0.004)
+GOOD = Evidence(gain=1, work=1, error=0.05)
+
+
+def standing_after(rounds, scale=SCALE):
+    standing = Standing()
+    for evidence in rounds:
+        standing = standing.after([evidence], 12, scale)
+    return standing
+
+
+def honest(size, work=None):
+    return Signals(REFERENCE, Estimate(40 * math.sqrt(size) if work is None else work, 2), size=size)
+
+
+def shares_of(signals, scale=SCALE):
+    miners = [Neuron(uid, str(uid)) for uid in range(len(signals))]
+    standings = Standings(run=DIGEST)
+    for number in range(12):
+        evidence = evidence_of(dict(enumerate(signals)), REFERENCE, standings.shares(miners), scale)
+        standings = standings.after(number, miners, evidence, 12, scale=scale)
+    return list(standings.shares(miners).values())
+
+
+def test_a_small_miner_is_paid_its_part_beside_large_ones_that_used_to_crowd_it_out():
+    sizes = [0.25, 1, 8, 8, 8]
+    signals = [honest(size) for size in sizes]
+    assert shares_of(signals) == pytest.approx([size / sum(sizes) for size in sizes], rel=0.01)
+    assert shares_of(signals, scale=None)[0] == 0
+
+
+def test_neither_splitting_nor_a_larger_claim_gains():
+    whole, overclaimed, *quarters = shares_of([honest(4), honest(8, work=80), *[honest(1)] * 4])
+    assert max(sum(quarters), overclaimed) <= whole
+
+
+def test_the_power_applies_only_past_the_stock_batch():
+    scale = Scale(stock_rows=128, power=3)
+    assert [scale.compute_for(work) for work in (-1, 0.5, 1, 2)] == [0, 0.25, 1, 8]
+    assert [scale.work_for(compute) for compute in (0.25, 1, 8)] == pytest.approx([0.5, 1, 2])
+
+
+def test_gain_beyond_enough_earns_no_more_and_little_gain_earns_less():
+    low, enough, high = (standing_after([GOOD.model_copy(update={"gain": gain})]).score for gain in (0.3, 1, 5))
+    assert low == pytest.approx(enough / 2) and high == enough
+
+
+def test_weak_evidence_takes_longer_to_prove_and_is_not_refused_for_ever():
+    weak = Evidence(gain=1, work=1, error=1.2)
+    assert not standing_after([weak] * 30).proven and standing_after([weak] * 40).score > 0.8
+    assert not standing_after([weak] * 400, scale=None).proven
+
+
+def test_a_long_past_does_not_keep_a_miner_that_has_stopped_proven():
+    for idle in (Evidence(), Evidence(gain=1, work=-0.1, error=1)):
+        standing = standing_after([GOOD] * 200 + [idle] * 12)
+        assert not standing.proven and not standing.earlier.rounds
+
+
+def test_a_copy_with_a_huge_claim_earns_next_to_nothing_in_a_long_run():
+    chance = random.Random(1)
+    standing = Standing()
+    earned = 0
+    for _ in range(3000):
+        copy = Signals(REFERENCE, Estimate(chance.gauss(0, 160), 160), size=8)
+        evidence = evidence_of({0: honest(1), 1: copy}, REFERENCE, {0: 1, 1: 0}, SCALE)[1]
+        standing = standing.after([evidence], 12, SCALE)
+        earned += standing.score
+    assert earned / 3000 < 0.02
+
+
+@pytest.mark.parametrize(
+    ("signals", "reference", "harms"),
+    [
+        (Signals(Estimate(-0.1, 0.004), None), REFERENCE, True),
+        (Signals(Estimate(math.inf, 0), None), REFERENCE, True),
+        (Signals(Estimate(0, 0.004), Estimate(-30, 2)), Estimate(0, 0.004), True),  # late in a run, only work shows it
+        (Signals(Estimate(-0.01, 0.004), None), REFERENCE, False),
+        (Signals(Estimate(-0.1, 0.004), Estimate(30, 2)), Estimate(-0.1, 0.004), False),  # as the reference does
+    ],
+)
+def test_only_clear_harm_counts(signals, reference, harms):
+    assert clearly_harms(signals, reference) is harms
+
+
+@pytest.mark.parametrize("harm", [Signals(Estimate(-0.1, 0.004), None), Signals(Estimate(math.nan, 0), None)])
+def test_a_harmful_update_costs_more_than_none_until_it_leaves_the_window(harm):
+    harmful = evidence_of({0: honest(1), 1: harm}, REFERENCE, {0: 1, 1: 0}, SCALE)[1]
+    absent, attacking = (standing_after([GOOD] * 11 + [last]) for last in (Evidence(), harmful))
+    assert 0 < attacking.score <= absent.score / 2 and "halved for each harmful update (1)" in attacking.pay_reason
+    assert standing_after([harmful] + [GOOD] * 12).score == standing_after([GOOD] * 12).score
+
+
+@given(st.lists(st.floats(0.01, 100), min_size=2, max_size=40))
+def test_no_member_steers_the_step_and_capping_keeps_the_order(weights):
+    cut = capped(dict(enumerate(weights)))
+    most = 0.25 if len(weights) >= 6 else 0.5
+    assert max(cut.values()) <= most * sum(cut.values()) * (1 + 1e-9)
+    in_order = [cut[place] for place in sorted(cut, key=weights.__getitem__)]
+    assert in_order == sorted(in_order)
+
+
+def test_weights_that_steer_nothing_are_left_alone():
+    weights = dict(enumerate([0.25, 8, *[2] * 20]))
+    assert capped(weights) == weights and list(capped({7: 8})) == [7]
+
+
+def test_a_spec_that_does_not_choose_it_stores_nothing_new(spec):
+    assert Scale.of(spec) is None and not {"pay", "work_power"} & spec.model_dump()["scoring"].keys()
+    stored = Standings(run=DIGEST).after(1, [Neuron(1, "a")], {1: GOOD}, 12).model_dump()
+    assert stored["version"] == 1
+    assert stored["miners"] == {"1@0": {"rounds": ({"gain": 1, "work": 1, "error": 0.05, "weight": 1},)}}
+
+
+@pytest.mark.parametrize("name", ["demo", "small", "lora", "pretrain-1b"])
+def test_the_shipped_specs_choose_it(name):
+    assert Scale.of(load_spec(name))
