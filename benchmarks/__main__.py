@@ -76,7 +76,7 @@ def cheats(
     rounds: Annotated[
         int | None, typer.Option(min=4, help="Rounds to score; 12 if unset, or 8 for LoRA and --long.")
     ] = None,
-    seed: Annotated[list[int] | None, typer.Option(min=0, help="Repeat for each; 5 to 8 if unset, or 7 and 8.")] = None,
+    seed: Annotated[list[int] | None, typer.Option(min=0, help="Repeat for each; those in the docs if unset.")] = None,
     as_json: JsonOption = False,
     check: Check = False,
 ) -> None:
@@ -89,7 +89,7 @@ def cheats(
     lora = bool(spec.model.lora)
     spec = with_long_rounds(spec.changed(rounds=spec.rounds * THIN_LENGTH)) if long else spec
     brief = lora or long  # as each round is dear
-    seeds = seed or ([7, 8] if brief else [5, 6, 7, 8])
+    seeds = seed or ([11, 12, 13, 14] if search else [7, 8] if brief else [5, 6, 7, 8])
     rounds = rounds or (8 if brief else 12)
     if search:
         conclude(fair_pay.search(spec, data, seeds, rounds, late), bars.SEARCH, as_json, check)

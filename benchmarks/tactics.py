@@ -85,6 +85,8 @@ SUSPECTS = (
     Tactic(batch=0.25, steps=4, copied=0.5),
     Tactic(batch=0.5, rate=0.5),
     Tactic(batch=2, steps=0.5),
+    Tactic(batch=2, copied=-0.25),
+    Tactic(batch=4, rate=0.7),
     Tactic(steps=0.5, copied=0.5),
     Tactic(frozen="lower", rate=0.5),
 )

@@ -1,13 +1,13 @@
 """One round's signals, held against the round's yardstick so that rounds can be added up."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from pydantic import Field
 
 from template.incentive.signals import TINY, Estimate, Signals
-from template.incentive.sizes import Scale
+from template.incentive.sizes import Scale, usual_gain
 from template.protocol import Record
 
 CLEAR_ERRORS = 5.0  # a yardstick counts in full once it is this many standard errors
@@ -83,12 +83,22 @@ class Yardstick:
         return Evidence(gain=max(FLOOR, gain), work=max(FLOOR, work.value), error=work.error, weight=self.weight)
 
     def for_compute(self, signals: Signals) -> Evidence:
-        """Harm is marked. The floor stays clear of the noise, or cutting off bad luck would prove a large claim."""
+        """Clear harm is marked. Short of that, a gain below zero counts as none.
+
+        The floor of work stays clear of the noise, or cutting off bad luck would prove a large claim.
+        """
         if not signals.finite:
             return Evidence(weight=self.weight, harmful=True)
+        harmful = clearly_harms(signals, self.gain)
+        gain = self.relative(replace(signals, gain=signals.gain * (1 / usual_gain(signals.size)))).gain
         work = self._unit_of(signals.work or Estimate(0.0, 0.0))
-        floored = max(work.value, min(FLOOR, -HARM_ERRORS * work.error))
-        return self.relative(signals).model_copy(update={"work": floored, "harmful": clearly_harms(signals, self.gain)})
+        return Evidence(
+            gain=gain if harmful else max(0.0, gain),
+            work=max(work.value, min(FLOOR, -HARM_ERRORS * work.error)),
+            error=work.error,
+            weight=self.weight,
+            harmful=harmful,
+        )
 
 
 def evidence_of(
@@ -103,6 +113,7 @@ def evidence_of(
     works = {uid: measured.work for uid, measured in sound.items() if measured.work and measured.work.error}
     if scale:
         works = {uid: work * (1 / scale.work_for(sound[uid].size)) for uid, work in works.items()}
+        pay = {uid: pay[uid] / max(1.0, sound[uid].size) for uid in works}  # as a large claim's work is noisier
     yardstick = Yardstick.of(reference_gain, list(works.values()), [pay[uid] for uid in works])
     if scale:
         return {uid: yardstick.for_compute(measured) for uid, measured in signals.items()}

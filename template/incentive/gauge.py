@@ -172,7 +172,7 @@ class Gauge:
         self._move(delta, length)
         whole = self._losses(self._fresh, precision, stop)
         gain = Estimate.of(improvement(baseline.base, whole)) * (1 / length)
-        enough = gain.value >= least_gain(baseline.gain)
+        enough = gain.value >= least_gain(baseline.gain, size)
         return Reading(Signals(gain, None, precision, owed=enough, size=size), baseline.gain, whole)
 
     def _work(self, delta: Tensor, gained: Reading, own: OwnRows, stop: Stop) -> tuple[Reading, bool]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from template.incentive.sizes import usual_loudness
 from template.training.learner import Losses
 
 NOISE_ERRORS = 3.0  # a difference of fewer standard errors than this is noise
@@ -51,9 +52,13 @@ class Signals:
         return self.gain.finite and (self.work is None or self.work.finite)
 
 
-def least_gain(reference: Estimate) -> float:
-    """A tenth of the reference's gain. Where that sinks into the noise, what is clearly worse than it."""
-    return reference.value - max(0.9 * abs(reference.value), NOISE_ERRORS * math.sqrt(2) * reference.error)
+def least_gain(reference: Estimate, size: float = 1.0) -> float:
+    """A tenth of the reference's gain. Where that sinks into the noise, what is clearly worse than it.
+
+    The gain of an update of a small `size` is noisier, as it moves predictions further.
+    """
+    noise = NOISE_ERRORS * math.sqrt(2) * reference.error * max(1.0, usual_loudness(size))
+    return reference.value - max(0.9 * abs(reference.value), noise)
 
 
 def improvement(before: Losses, after: Losses) -> NDArray[np.float64]:

@@ -23,7 +23,7 @@ PROOF_SHARE = 0.25  # of the cohort's work
 SETTLING_ROUNDS = 3
 
 # Where pay is for compute:
-FULL_GAIN = 0.6  # of the reference's. Less is paid in proportion.
+FULL_GAIN = 0.9  # of what is usual for the miner's size. Less is paid in proportion.
 HARM_FACTOR = 0.5  # of the pay, for each clearly harmful update in the window
 UNPROVEN_WEIGHT = 0.5  # in the average, at most
 
@@ -116,11 +116,10 @@ class Standing(Record):
 
     @property
     def _paid_for(self) -> str:
-        gain = f"{self.gain:.2f} of the reference's gain"
         if self.scale is None:
-            return f"{self.work:.2f} of the cohort's work and {gain}"
+            return f"{self.work:.2f} of the cohort's work and {self.gain:.2f} of the reference's gain"
         halved = f", and halved for each harmful update ({self.harms})" if self.harms else ""
-        return f"{self.compute:.2f} of a stock miner's compute and {gain}{halved}"
+        return f"{self.compute:.2f} of a stock miner's compute and {self.gain:.2f} of the usual gain{halved}"
 
     @property
     def pay_reason(self) -> str:

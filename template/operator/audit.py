@@ -199,9 +199,9 @@ def _close(one: Estimate, other: Estimate, tolerance: float) -> bool:
 def _agree(stated: Signals, found: Signals, reference: Estimate) -> bool:
     """A gain at the very edge of what has its work measured may have fallen on either side of it."""
     tolerance = _tolerance(stated)
-    # `least_gain` moves with the reference's gain, and with up to five times its error.
-    edge = tolerance * (found.gain.error + 6 * reference.error)
-    above = found.gain.value - least_gain(reference)
+    # `least_gain` moves with the reference's gain, and with up to six times its error.
+    edge = tolerance * (found.gain.error + 7 * reference.error)
+    above = found.gain.value - least_gain(reference, found.size)
     if not _close(stated.gain, found.gain, tolerance):
         return False
     if stated.work is None:

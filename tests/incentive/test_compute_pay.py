@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -29,7 +30,7 @@ def standing_after(rounds, scale=SCALE):
 
 
 def honest(size, work=None):
-    return Signals(REFERENCE, Estimate(40 * math.sqrt(size) if work is None else work, 2), size=size)
+    return Signals(REFERENCE * size**0.2, Estimate(40 * math.sqrt(size) if work is None else work, 2), size=size)
 
 
 def shares_of(signals, scale=SCALE):
@@ -53,15 +54,20 @@ def test_neither_splitting_nor_a_larger_claim_gains():
     assert max(sum(quarters), overclaimed) <= whole
 
 
-def test_the_power_applies_only_past_the_stock_batch():
-    scale = Scale(stock_rows=128, power=3)
-    assert [scale.compute_for(work) for work in (-1, 0.5, 1, 2)] == [0, 0.25, 1, 8]
-    assert [scale.work_for(compute) for compute in (0.25, 1, 8)] == pytest.approx([0.5, 1, 2])
+def test_the_power_applies_only_past_three_times_the_stock_batch():
+    scale = Scale(stock_rows=128, power=4)
+    assert [scale.compute_for(work) for work in (-1, 0.5, 1.5, 3)] == [0, 0.25, 2.25, 27]
+    assert [scale.work_for(compute) for compute in (0.25, 2.25, 27)] == pytest.approx([0.5, 1.5, 3])
 
 
 def test_gain_beyond_enough_earns_no_more_and_little_gain_earns_less():
-    low, enough, high = (standing_after([GOOD.model_copy(update={"gain": gain})]).score for gain in (0.3, 1, 5))
+    low, enough, high = (standing_after([GOOD.model_copy(update={"gain": gain})]).score for gain in (0.45, 1, 5))
     assert low == pytest.approx(enough / 2) and high == enough
+
+
+def test_a_large_miner_cannot_give_up_its_spare_gain_for_nothing():
+    usual, sharpened = shares_of([honest(8), replace(honest(8), gain=REFERENCE)])
+    assert sharpened < 0.8 * usual
 
 
 def test_weak_evidence_takes_longer_to_prove_and_is_not_refused_for_ever():
