@@ -52,6 +52,7 @@ def convergence(
     ] = None,
     mixed: Annotated[bool, typer.Option("--mixed", help="Miners that differ eightfold in batch.")] = False,
     thin: Annotated[bool, typer.Option("--thin", help="Four times the steps, on 1/500 of DDP's traffic.")] = False,
+    tries: Annotated[int | None, typer.Option(min=1, help="The most runs that tune each baseline.")] = None,
     cache: Annotated[Path, typer.Option(help="A folder in which the baselines' runs are kept.")] = BASELINES,
     as_json: JsonOption = False,
     check: Check = False,
@@ -62,7 +63,7 @@ def convergence(
     spec = load_spec(run)
     spec = spec.changed(rounds=rounds or spec.rounds)
     codecs = [name.lower() for name in codec or []]
-    figures = compare(spec, data, seed or [1, 2], miners, codecs, cache=cache, mixed=mixed, thin=thin)
+    figures = compare(spec, data, seed or [1, 2], miners, codecs, cache=cache, mixed=mixed, thin=thin, tries=tries)
     conclude(figures, bars.for_convergence(plain=spec.name == "demo" and not mixed, thin=thin), as_json, check)
 
 

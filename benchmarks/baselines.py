@@ -2,10 +2,12 @@
 
 import inspect
 import json
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -42,6 +44,7 @@ KNOBS = (
     Knob("inner", "weight_decay", (0, 0.017, 0.05, 0.15, 0.45)),
     Knob("schedule", "decay_share", (0.2, 0.4, 0.7, 1)),
 )
+FIRST_DECAY_SHARE = 0.4  # from which tuning starts. The other knobs start at the spec's values.
 
 
 def held_out_loss(learner: Learner, dataset: Dataset) -> float:
@@ -64,7 +67,8 @@ def synchronous(spec: Spec, dataset: Dataset, miners: int) -> float:
 def _code() -> list[str]:
     """All that a baseline's loss depends on, besides its spec and its data."""
     files = sorted(Path(training.__file__).parent.glob("*.py"))
-    sources = map(inspect.getsource, (synchronous, held_out_loss, Metered.__init__, Dataset))
+    parts: list[Any] = [synchronous, held_out_loss, Metered.__init__, Dataset]
+    sources = map(inspect.getsource, parts)
     return [torch.__version__, *sources, *(path.read_text() for path in files)]
 
 
@@ -90,17 +94,20 @@ class Baseline:
         print(f"baseline of {self._miners}, seed {spec.seed}, {knobs_of(spec)}: {loss:.4f}", file=sys.stderr)
         return loss
 
-    def tuned(self, spec: Spec) -> Spec:
-        """Walk each knob in turn, in whichever direction lowers the loss, until it stops falling."""
+    def tuned(self, spec: Spec, tries: float = math.inf) -> Spec:
+        """Walk each knob in turn, in whichever direction lowers the loss, until it stops falling or `tries` run out."""
+        spec = spec.changed(schedule={"decay_share": FIRST_DECAY_SHARE})
         for knob in KNOBS:
             spec = knob.turned(spec)
-        least = self.loss(spec)
+        losses = [self.loss(spec)]
         for knob in KNOBS:
             start = spec
             for way in (1, -1):
-                while (moved := knob.turned(spec, way)) != spec and (loss := self.loss(moved)) < least:
+                while len(losses) < tries and (moved := knob.turned(spec, way)) != spec:
+                    losses.append(self.loss(moved))
+                    if not losses[-1] < min(losses[:-1]):
+                        break
                     spec = moved
-                    least = loss
                 if spec != start:
                     break
         return spec

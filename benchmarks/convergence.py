@@ -1,5 +1,6 @@
 """How much of the gap between one machine and exact data parallelism a swarm closes."""
 
+import math
 import sys
 import tempfile
 import time
@@ -39,7 +40,8 @@ def with_long_rounds(spec: Spec) -> Spec:
     """The best recipe that we know for 1/500 of DDP's traffic. The run has about as many steps as before."""
     return spec.changed(
         rounds=max(1, spec.rounds // 5),
-        inner={"steps": spec.inner.steps * 5},
+        inner={"steps": spec.inner.steps * 5, "lr": spec.inner.lr * 0.4, "momentum": 0.9},
+        schedule={"warmup_steps": spec.schedule.warmup_steps * 2, "decay_share": 0.6},
     )
 
 
@@ -62,8 +64,8 @@ def swarm(spec: Spec, dataset: Dataset, batches: Sequence[int]) -> Outcome:
     return Outcome(held_out_loss(learner, dataset), sent / ring, verdicts)
 
 
-def _baseline(spec: Spec, baseline: Baseline, seeds: Sequence[int]) -> tuple[Spec, list[float]]:
-    tuned = baseline.tuned(spec.changed(seed=TUNING_SEED))
+def _baseline(spec: Spec, baseline: Baseline, seeds: Sequence[int], tries: float) -> tuple[Spec, list[float]]:
+    tuned = baseline.tuned(spec.changed(seed=TUNING_SEED), tries)
     return tuned, [baseline.loss(tuned.changed(seed=seed)) for seed in seeds]
 
 
@@ -88,6 +90,7 @@ def compare(
     cache: Path | None = None,
     mixed: bool = False,
     thin: bool = False,
+    tries: int | None = None,
 ) -> dict[str, Any]:
     """The swarm runs the spec as it is, or with each of `codecs`. With no `cache`, the baselines are not kept."""
     began = time.monotonic()
@@ -100,8 +103,9 @@ def compare(
     recipes = {name: with_codec(recipe, name) for name in codecs} or {recipe.codec.update.name: recipe}
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(WORKERS) as pool:
         dataset = Dataset.open(find_data(spec, data, Path(scratch, "data")))
+        kept = cache or Path(scratch, "baselines")
         baselines = {
-            name: pool.submit(_baseline, spec, Baseline(dataset, count, cache or Path(scratch, "baselines")), seeds)
+            name: pool.submit(_baseline, spec, Baseline(dataset, count, kept), seeds, tries or math.inf)
             for name, count in (("ddp", miners), ("solo", 1))
         }
         jobs = {

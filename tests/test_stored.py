@@ -10,6 +10,8 @@ from template.data.dataset import Dataset
 from template.devnet.history import SavedChain, open_ledger, save_ledger
 from template.devnet.plan import Plan
 from template.devnet.summary import Summary
+from template.incentive.standings import Standings
+from template.metagraph import Neuron
 from template.miner.kept_update import Window
 from template.node.bookmark import Bookmark
 from template.node.progress import Milestone
@@ -123,3 +125,12 @@ def test_delayed_receipts_open_and_are_still_delayed():
     (delayed,) = read_delayed(folder)
     assert delayed == Books.decode((folder / "standings.json").read_bytes()).delayed and delayed.opens_in == 3
     assert delayed.tally.receipts == {receipt.uid: receipt.digest for receipt in delayed.receipts}
+
+
+def test_standings_of_version_2_open_with_their_earlier_rounds_and_their_harms():
+    stored = (STORED.with_name("0.2.0") / "compute-standings.json").read_bytes()
+    standings = Standings.decode(stored)
+    stock, large, turncoat = (standings.of(Neuron(uid, "hotkey")) for uid in (1, 2, 3))
+    assert standings.encode() == stored and standings.version == 2
+    assert large.proven and large.significance < 4 and large.score > 5 * stock.score
+    assert (stock.harms, turncoat.harms) == (0, 1)

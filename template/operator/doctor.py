@@ -164,7 +164,8 @@ class Doctor:
         room = spec.timing.blocks * block
         said = f"A round's training takes {training:.1f} s of {room:.0f} s."
         if training > room:
-            return "fail", f"{said} {FASTER}"
+            smaller = " Or lower --neuron.batch, as this run pays small miners too." * (spec.scoring.pay == "compute")
+            return "fail", f"{said} {FASTER}{smaller}"
         if self._settings.batch and training < phase / 2 and self._batch < spec.inner.max_batch:
             said += f" A larger --neuron.batch, up to {spec.inner.max_batch}, would earn more."
         return "ok", said
