@@ -13,7 +13,7 @@ from template.cli.common import DataOption, JsonOption, RoundsOption, RunOption,
 from template.process import refusals, run_until_stopped
 from template.spec import load_spec
 
-BASELINES = Path(__file__).parent / ".baselines"
+BASELINES = Path(__file__).parent / "baselines.json"
 
 Values = Annotated[int, typer.Option(min=1 << 20, help="In an update.")]
 Repeats = Annotated[int, typer.Option(min=1, help="Of each timing.")]
@@ -53,7 +53,7 @@ def convergence(
     mixed: Annotated[bool, typer.Option("--mixed", help="Miners that differ eightfold in batch.")] = False,
     thin: Annotated[bool, typer.Option("--thin", help="Four times the steps, on 1/500 of DDP's traffic.")] = False,
     tries: Annotated[int | None, typer.Option(min=1, help="The most runs that tune each baseline.")] = None,
-    cache: Annotated[Path, typer.Option(help="A folder in which the baselines' runs are kept.")] = BASELINES,
+    cache: Annotated[Path, typer.Option(help="A file in which the baselines' runs are kept.")] = BASELINES,
     as_json: JsonOption = False,
     check: Check = False,
 ) -> None:

@@ -4,6 +4,7 @@ import inspect
 import json
 import math
 import sys
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,7 @@ KNOBS = (
     Knob("schedule", "decay_share", (0.2, 0.4, 0.7, 1)),
 )
 FIRST_DECAY_SHARE = 0.4  # from which tuning starts. The other knobs start at the spec's values.
+_writing = threading.Lock()
 
 
 def held_out_loss(learner: Learner, dataset: Dataset) -> float:
@@ -73,7 +75,7 @@ def _code() -> list[str]:
 
 
 class Baseline:
-    """Synchronous training on the rows of so many miners. Each run's loss is kept in `cache`."""
+    """Synchronous training on the rows of so many miners. Each run's loss is kept in the file `cache`."""
 
     def __init__(self, dataset: Dataset, miners: int, cache: Path) -> None:
         self._dataset = dataset
@@ -81,16 +83,19 @@ class Baseline:
         self._cache = cache
         self._code = _code()
 
+    def _kept(self) -> dict[str, float]:
+        return dict(json.loads(self._cache.read_bytes())) if self._cache.exists() else {}
+
     def loss(self, spec: Spec) -> float:
         recipe = spec.model_dump(mode="json", include={"rounds", "seed", "model", "inner", "schedule"})
         del recipe["inner"]["ramp_steps"]  # which only miners take
         key = json.dumps([recipe, self._miners, self._dataset.index.digest, self._code], sort_keys=True)
-        path = self._cache / f"{digest_of(key.encode())}.json"
-        if not path.exists():
+        name = digest_of(key.encode())
+        if (loss := self._kept().get(name)) is None:
             loss = synchronous(spec, self._dataset, self._miners)
-            self._cache.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, json.dumps(loss).encode())
-        loss = float(json.loads(path.read_bytes()))
+            with _writing:
+                kept = json.dumps(self._kept() | {name: loss}, indent=1, sort_keys=True)
+                write_atomically(self._cache, f"{kept}\n".encode())
         print(f"baseline of {self._miners}, seed {spec.seed}, {knobs_of(spec)}: {loss:.4f}", file=sys.stderr)
         return loss
 

@@ -103,7 +103,7 @@ def compare(
     recipes = {name: with_codec(recipe, name) for name in codecs} or {recipe.codec.update.name: recipe}
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(WORKERS) as pool:
         dataset = Dataset.open(find_data(spec, data, Path(scratch, "data")))
-        kept = cache or Path(scratch, "baselines")
+        kept = cache or Path(scratch, "baselines.json")
         baselines = {
             name: pool.submit(_baseline, spec, Baseline(dataset, count, kept), seeds, tries or math.inf)
             for name, count in (("ddp", miners), ("solo", 1))

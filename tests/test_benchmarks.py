@@ -86,7 +86,7 @@ def test_a_baseline_is_run_again_only_if_what_it_depends_on_has_changed(tmp_path
 
     def runs_after(spec, miners=1, code="a"):
         monkeypatch.setattr(baselines, "_code", lambda: [code])
-        baselines.Baseline(dataset, miners, tmp_path).loss(spec)
+        baselines.Baseline(dataset, miners, tmp_path / "kept.json").loss(spec)
         return run.call_count
 
     assert [runs_after(spec), runs_after(spec), runs_after(spec.changed(outer={"lr": 2}))] == [1, 1, 1]
