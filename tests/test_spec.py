@@ -35,7 +35,7 @@ def test_an_ordinary_file_reads_as_the_clean_one(tmp_path, spec):
         ("lr = 8e-3", "lr = nan", "inner.lr"),
         ("max_batch = 16", "max_batch = 4", "Raise max_batch"),
         ("part_size = 8192", "update = { bits = 3 }", "no 3-bit form"),
-        ("[outer]", "[timing]\ntrain = 500\n[outer]", "history"),
+        ("[outer]", "[timing]\ntrain = 7200\n[outer]", "over a day"),
         ("[outer]", "[outer", "line 15"),
         ("rounds = 8", "rounds = " + "[" * 5000, "not valid TOML"),
         ("rounds = 8", "#" * 70_000, "64 KiB"),

@@ -26,7 +26,8 @@ def test_a_round_is_refused_only_a_little_before_the_chain_would_refuse_its_comm
 
 def test_the_cure_is_a_longer_round_only_where_a_spec_allows_one():
     assert "[timing] to 120 blocks" in too_short_for_tempo(TIMING, 3600)
-    hopeless = too_short_for_tempo(TIMING, 50_400)
+    assert "[timing] to 1680 blocks" in too_short_for_tempo(TIMING, 50_400)
+    hopeless = too_short_for_tempo(TIMING, 250_000)
     assert "[timing]" not in hopeless and "tempo to 900 or less" in hopeless
 
 
