@@ -80,7 +80,8 @@ async def kill_and_bring_back(net, victim):
 @pytest.mark.long
 async def test_unequal_miners_lower_the_loss_outlast_a_kill_and_are_paid_by_their_compute(tmp_path, spec, data_folder):
     timing = {"train": 480, "reveal": 30, "screen": 60, "reduce": 30}
-    spec = spec.changed(inner={"max_batch": 32}, timing=timing, scoring={"pay": "compute"})
+    scoring = {"pay": "compute", "fresh_rows": 384, "own_rows": 384}  # with 64, the largest is not proven in six rounds
+    spec = spec.changed(inner={"max_batch": 32}, timing=timing, scoring=scoring)
     plan = Plan.settle(tmp_path / "net", spec=spec, data=data_folder, batches=BATCHES)
     async with open_devnet(tmp_path / "net", plan, ROUNDS, able_to_stand_still) as net, asyncio.timeout(900):
         validator, *miners = net.members
