@@ -91,7 +91,7 @@ class Arena:
     ) -> None:
         self._loop = runner.get_loop()
         self._folder = folder
-        self.learner = learner
+        self._learner = learner
         self._dataset = dataset
         self.state = state
         self._steps = steps
@@ -128,21 +128,21 @@ class Arena:
             calls.servers[identity.peer_id] = Server(binding, peers, blobs)
         self._swarm = Swarm(cast(Link, calls), binding, peers, blobs)  # the last seat is the validator's
 
-    def job(self, name: str, receipt: Receipt | None = None) -> Job:
-        batch = self.learner.spec.inner.batch
-        rows_hash = digest_of(f"{self.learner.spec.seed}".encode())
-        job = Job(self.learner, self._dataset, self.state.weights, self.round, self._steps, rows_hash, name, batch)
+    def _job(self, name: str, receipt: Receipt | None = None) -> Job:
+        batch = self._learner.spec.inner.batch
+        rows_hash = digest_of(f"{self._learner.spec.seed}".encode())
+        job = Job(self._learner, self._dataset, self.state.weights, self.round, self._steps, rows_hash, name, batch)
         return replace(job, receipt=receipt)
 
     def _commit(self, uid: int, player: Player) -> bytes | None:
         """Train and serve, as a miner does, and return what it puts on chain."""
         wallet = self._wallets[uid]
-        before = self.learner.rows_trained
+        before = self._learner.rows_trained
         last: dict[str, Any] = {"round": self.round - 1, "verdict": player.verdicts[-1] if player.verdicts else None}
         receipt = Receipt.model_construct(proven=self.is_proven(uid), **last)
         with suppress(Setback):
-            self._made[uid] = player.strategy(self.job(wallet.hotkey, receipt))
-        player.rows += self.learner.rows_trained - before
+            self._made[uid] = player.strategy(self._job(wallet.hotkey, receipt))
+        player.rows += self._learner.rows_trained - before
         if uid not in self._made:
             return None
         about = {"run": self._run.digest, "peer_id": self._peer_ids[uid], "base": self.state.hash}
@@ -153,12 +153,12 @@ class Arena:
         return Commitment(Kind.UPDATE, self.round, peer_id, digest_of(blobs[0])).encode()
 
     def _secret(self, validator: int) -> str:
-        return f"validator {validator} of {self.learner.spec.seed} in {self.round}"
+        return f"validator {validator} of {self._learner.spec.seed} in {self.round}"
 
     def _collected(self, miners: list[Neuron]) -> dict[int, Submission | Refusal]:
         """As many as the spec's `max_screened`, in the leader's order."""
         round_ = Calendar(self._run.spec.timing, 0).round(self.round)
-        collector = Collector(self._swarm, self._run, self.state.hash, round_, self.job("").rows_hash, block_time=600)
+        collector = Collector(self._swarm, self._run, self.state.hash, round_, self._job("").rows_hash, block_time=600)
         intake = Intake(collector, Downlink(), miners, self._standings[0], self._secret(0))
         self._loop.run_until_complete(intake.run())
         skipped = Refusal(Verdict.SKIPPED, "")
@@ -167,7 +167,7 @@ class Arena:
     def _judged(self, validator: int, miners: list[Neuron], entries: Mapping[int, Submission | Refusal]) -> Judgement:
         name = self._secret(validator)
         began = time.thread_time()
-        reference = self._run.layout.at(self.round).encode_update(train(self.job(name)).delta)
+        reference = self._run.layout.at(self.round).encode_update(train(self._job(name)).delta)
         self.update_bytes = sum(map(len, reference))
         self.train_seconds.append((trained := time.thread_time()) - began)
         judgement = self._judge.judge(

@@ -32,19 +32,25 @@ GAIN_CAP = 2.0
 MERGE_RANGE = (0.5, 1.5)  # a member's weight in the average
 
 
+def _scores(rounds: Sequence[Evidence]) -> list[float]:
+    return [evidence.significance for evidence in rounds if evidence.error]
+
+
+def _pooled(rounds: Sequence[Evidence], earlier_total: float = 0.0, earlier_rounds: int = 0) -> float:
+    """Standard errors of work above zero, by Stouffer's rule. The cohort's own noise cancels out of it."""
+    scores = _scores(rounds)
+    return (earlier_total + sum(scores)) / math.sqrt(earlier_rounds + len(scores) or 1)
+
+
 class Pool(Record):
-    """The significance of some rounds' work, added up by Stouffer's rule. The cohort's own noise cancels out of it."""
+    """The significance of some rounds' work, added up."""
 
     total: float = 0.0
     rounds: int = Field(0, ge=0)
 
     def plus(self, rounds: Sequence[Evidence]) -> Self:
-        scores = [evidence.significance for evidence in rounds if evidence.error]
+        scores = _scores(rounds)
         return type(self)(total=self.total + sum(scores), rounds=self.rounds + len(scores))
-
-    @property
-    def significance(self) -> float:
-        return self.total / math.sqrt(self.rounds or 1)
 
 
 class Standing(Record):
@@ -81,13 +87,15 @@ class Standing(Record):
     @property
     def significance(self) -> float:
         """Standard errors of work above zero, in the window."""
-        return Pool().plus(self.rounds).significance
+        return _pooled(self.rounds)
 
     @property
     def proven(self) -> bool:
         if self.work < PROOF_SHARE:
             return False
-        return self.significance >= PROOF_ERRORS or self.earlier.plus(self.rounds).significance >= LONG_PROOF_ERRORS
+        if self.significance >= PROOF_ERRORS:
+            return True
+        return _pooled(self.rounds, self.earlier.total, self.earlier.rounds) >= LONG_PROOF_ERRORS
 
     @property
     def shows_no_work(self) -> bool:

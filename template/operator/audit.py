@@ -199,8 +199,8 @@ def _close(one: Estimate, other: Estimate, tolerance: float) -> bool:
 def _agree(stated: Signals, found: Signals, reference: Estimate) -> bool:
     """A gain at the very edge of what has its work measured may have fallen on either side of it."""
     tolerance = _tolerance(stated)
-    # `least_gain` moves with the reference's gain, and with up to six times its error.
-    edge = tolerance * (found.gain.error + 7 * reference.error)
+    # `least_gain` moves with the reference's gain, and with up to five times its error; six for a small update.
+    edge = tolerance * (found.gain.error + (7 if found.size < 1 else 6) * reference.error)
     above = found.gain.value - least_gain(reference, found.size)
     if not _close(stated.gain, found.gain, tolerance):
         return False
