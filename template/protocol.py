@@ -213,22 +213,63 @@ class Shard(Blob):
     rows: int = Field(ge=1, le=1 << 16)
 
 
+class DataPage(Message):
+    """Some of a set's training shards."""
+
+    MAX_BYTES = 1 << 20
+    shards: tuple[Shard, ...]
+
+
+class PagedSet(Record):
+    """One corpus's training rows. All its shards but the last are full, so rows can be drawn with no page in hand."""
+
+    WHOLE: ClassVar[int] = 100_000
+    share: int = Field(ge=1, le=WHOLE)  # of the rows that are drawn
+    origin: Digest | None = None  # in a blend, the data that it came from
+    rows: int = Field(ge=1, lt=2**53)
+    shard_rows: int = Field(ge=1, le=1 << 16)
+    page_shards: int = Field(ge=1, le=1 << 12)
+    pages: tuple[Blob, ...]
+
+    @property
+    def shards(self) -> int:
+        return -(-self.rows // self.shard_rows)
+
+    @model_validator(mode="after")
+    def _has_its_pages(self) -> Self:
+        if len(self.pages) != -(-self.shards // self.page_shards):
+            raise ValueError("a set's pages do not hold its rows")
+        return self
+
+
 class DataIndex(Message):
-    """Prepared data. Its digest names the data in a spec."""
+    """Prepared data. Its digest names the data in a spec. Version 1 lists `train`, and version 2 has `sets` for it."""
 
     MAX_BYTES = 1 << 26
+    MAX_SETS: ClassVar[int] = 32
+    version: Literal[1, 2] = 1  # type: ignore[assignment]
     tokenizer: str = Field(max_length=200)
     tokenizer_files: dict[Annotated[str, Field(pattern=r"^\w[\w.-]{0,63}$")], Blob] = Field({}, max_length=16)
     vocabulary: Digest | None = None  # None for the `bytes` tokenizer
     answers: bool = False  # whether rows are prompts with answers, rather than running text
     vocab_size: int = Field(ge=2, le=1 << 24)
     max_length: int = Field(ge=2, le=1 << 20)
-    train: tuple[Shard, ...] = Field(min_length=1)
+    train: tuple[Shard, ...]
     validation: tuple[Shard, ...] = Field(min_length=1)
     test: tuple[Shard, ...] = ()
+    sets: tuple[PagedSet, ...] = Field((), max_length=MAX_SETS, exclude_if=lambda sets: not sets)
+
+    @model_validator(mode="after")
+    def _has_training_rows(self) -> Self:
+        if (bool(self.train), bool(self.sets)) != (self.version == 1, self.version == 2):
+            raise ValueError("version 1 has training shards, and version 2 has sets in their place")
+        if self.sets and sum(each.share for each in self.sets) != PagedSet.WHOLE:
+            raise ValueError("the sets' shares do not make a whole")
+        return self
 
     @property
     def blobs(self) -> tuple[Blob, ...]:
+        """Without the pages of its sets, or their shards."""
         return (*self.train, *self.validation, *self.test, *self.tokenizer_files.values())
 
 

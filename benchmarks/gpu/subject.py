@@ -14,7 +14,8 @@ import torch
 
 from template.averaging.parts import Layout
 from template.data.dataset import Dataset, shuffled
-from template.data.prepare.rows import Packer
+from template.data.prepare.examples import Document
+from template.data.prepare.rows import Vocabulary, document_cells, flags_of, tokens_of
 from template.data.shards import Row, encode_shard
 from template.data.tokenizers import BYTES, open_tokenizer
 from template.node.placing import settle_in
@@ -57,12 +58,16 @@ TOY = Size(16, 16, _llama(32, 2, 4) | {"vocab_size": 512}, _FEW_ROWS | {"codec":
 def packed_text(length: int, document: int) -> Dataset:
     """Python's own library as bytes, with each top-level function or class a document."""
     tokenizer = open_tokenizer(BYTES)
-    rows: list[Row] = []
-    packer = Packer(tokenizer, length)
-    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
-        for text in re.split(r"\n(?=def |class )", path.read_text(errors="replace")):
-            rows += packer.add(text[:document], ends=True)
-    rows = [rows[at] for at in shuffled(len(rows), "rows")[:MOST_ROWS]]
+    documents = [
+        Document(text[:document])
+        for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+        for text in re.split(r"\n(?=def |class )", path.read_text(errors="replace"))
+    ]
+    vocabulary = Vocabulary(lambda texts: list(map(tokenizer.encode, texts)), tokenizer.bos, tokenizer.eos)
+    cells = document_cells(documents, vocabulary)
+    packed = cells[: len(cells) // length * length].reshape(-1, length)
+    chosen = packed[shuffled(len(packed), "rows")[:MOST_ROWS]]
+    rows = [Row(tokens_of(row).astype("int32"), flags_of(row)) for row in chosen]
     blobs = {}
     shards = []
     for some in (rows[at::SHARDS] for at in range(SHARDS)):

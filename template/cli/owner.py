@@ -11,7 +11,7 @@ import typer
 from pydantic import TypeAdapter, ValidationError
 
 from template import consensus
-from template.cli.common import MORE_FLAGS, DataOption, settings_of
+from template.cli.common import MORE_FLAGS, settings_of
 from template.errors import Setback, WaggleError
 from template.files import write_atomically
 from template.process import run_until_stopped
@@ -91,7 +91,7 @@ def _issue(account: Account, out: Path, sign: Sign, yes: bool) -> None:
 def start(
     context: typer.Context,
     spec: SpecArgument,
-    data: DataOption = None,
+    data: Annotated[str | None, typer.Option(help="Prepared shards, here or in s3://…; the spec's if unset.")] = None,
     data_url: DataUrl = None,
     from_round: FromRound = 0,
     from_state: Annotated[
@@ -106,6 +106,8 @@ def start(
     state = from_state and from_state.lower()
     if data is None and loaded.data.path is None:
         raise WaggleError("Validators need the very shards that the run names. Prepare them, and pass --data.")
+    if "://" in str(data) and data_url is None:
+        raise WaggleError("Neurons read no s3:// or hf:// name. Pass --data-url with the shards' public address.")
     if state is not None and not re.fullmatch("latest|[0-9a-f]{64}", state):
         raise WaggleError("--from-state takes the word latest, or a whole state hash from a validator's log.")
 
@@ -120,7 +122,8 @@ def start(
     if not (account.network or account.chain_endpoint):
         _save(charter, out)
         print(unearned_notice(charter))
-        print(f"Start a validator with: --neuron.charter {out} --neuron.data {data or loaded.data.path}")
+        shards = "" if "://" in str(data) else f" --neuron.data {data or loaded.data.path}"
+        print(f"Start a validator with: --neuron.charter {out}{shards}")
         return
 
     async def sign(visit: "Visit", owner: "Wallet") -> tuple[Charter, Charter | None]:
@@ -138,7 +141,7 @@ def start(
 def amend(
     context: typer.Context,
     spec: SpecArgument,
-    data: Annotated[Path | None, typer.Option(help="Other prepared shards; the run keeps its own if unset.")] = None,
+    data: Annotated[str | None, typer.Option(help="Other prepared shards; the run keeps its own if unset.")] = None,
     data_url: DataUrl = None,
     from_round: FromRound = 0,
     out: Out = CHARTER,

@@ -24,7 +24,7 @@ MODULES = {
     "template.training.prepare.records": "template.data.prepare.records",
     "template.training.prepare.rows": "template.data.prepare.rows",
     "template.training.prepare.sources": "template.data.prepare.sources",
-    "template.training.prepare.writer": "template.data.prepare.writer",
+    "template.training.prepare.writer": "template.compat.shard_writer",
     "template.training.shards": "template.data.shards",
     "template.training.tokenizers": "template.data.tokenizers",
 }
@@ -33,6 +33,21 @@ MODULES = {
 NAMES = {
     "neurons.miner": {"Miner": "template.compat.miner:Miner"},
     "neurons.validator": {"Validator": "template.compat.validator:Validator"},
+    "template.data.dataset": {"MIN_SHARDS": "template.data.order:MIN_SHARDS"},
+    "template.data.prepare.pipeline": {"NOT_AN_OBJECT": "template.data.prepare.shapes:NOT_AN_OBJECT"},
+    "template.data.prepare.records": {"chat_segments": "template.compat.preparing:chat_segments"},
+    "template.data.prepare.rows": {
+        "Packer": "template.compat.preparing:Packer",
+        "answer_row": "template.compat.preparing:answer_row",
+    },
+    "template.data.prepare.sources": {
+        "BadRecord": "template.data.prepare.limits:BadRecord",
+        "CHUNK": "template.data.prepare.reader:CHUNK",
+        "HUB": "template.data.places:HUB",
+        "MAX_RECORD": "template.data.prepare.limits:MAX_RECORD",
+        "Reader": "template.data.prepare.reader:Reader",
+        "check_text": "template.data.prepare.limits:check_text",
+    },
     "template.devnet.cheats": {
         "BadReducer": "template.compat.cheats:BadReducer",
         "Impostor": "template.compat.cheats:Impostor",

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -15,6 +16,9 @@ from template.protocol import DataIndex
 TRAINED = 1  # the loss counts the prediction of this token
 STARTS = 2  # this token starts a document, and attends to nothing before it
 CUT = 4  # on a row's first token: the record was too long, so its answer is incomplete
+SHARD_ROWS = 256  # at most
+SHARD_TOKENS = 1 << 19  # at most
+HELD_OUT_ROWS = 2048  # at most, when they are split off the training input or blended
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,13 +39,23 @@ class Row:
 
 def encode_shard(rows: Sequence[Row]) -> bytes:
     tokens = np.concatenate([row.tokens for row in rows])
+    flags = np.concatenate([row.flags for row in rows])
+    return encode_joined(tokens, flags, np.array([len(row) for row in rows]))
+
+
+def encode_joined(tokens: NDArray[Any], flags: NDArray[np.uint8], lengths: NDArray[Any]) -> bytes:
+    """A shard of rows that lie end to end."""
     return safetensors.numpy.save(
         {
             "tokens": tokens.astype(np.uint16 if tokens.max() < 1 << 16 else np.uint32),
-            "flags": np.concatenate([row.flags for row in rows]),
-            "lengths": np.array([len(row) for row in rows], dtype=np.uint32),
+            "flags": flags,
+            "lengths": lengths.astype(np.uint32),
         }
     )
+
+
+def rows_in_a_shard(length: int) -> int:
+    return max(1, min(SHARD_ROWS, SHARD_TOKENS // length))
 
 
 def decode_shard(data: bytes, count: int, index: DataIndex) -> list[Row]:

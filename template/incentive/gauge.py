@@ -19,6 +19,7 @@ from template.training.learner import Learner, Losses
 OUTLIER_SPREADS = 3
 
 Stop = Callable[[], bool]  # asked before each pass over some rows
+Edges = NDArray[np.float64]  # one for each row
 
 
 def never() -> bool:
@@ -36,6 +37,21 @@ class OwnRows:
     sample: Sequence[Row]  # of those that it claims
     claimed: int
     unseen: Sequence[bool]  # for each fresh row, whether it is not among them
+    sets: Sequence[int] = ()  # in a blend, the set of each row of the sample
+    fresh_sets: Sequence[int] = ()  # and of each fresh row
+
+    def apart_from_sets(self, on_own: Edges, on_fresh: Edges) -> tuple[Edges, Edges]:
+        """The edges on the sample and on the unseen fresh rows, each less its set's mean on those fresh rows.
+
+        Otherwise an update that is good at one whole set would pass for work whenever the sample has more of it.
+        """
+        if not self.sets or not len(on_fresh):
+            return on_own, on_fresh
+        fresh_sets = np.array(self.fresh_sets)[list(self.unseen)]
+        means = np.full(max(*self.sets, *self.fresh_sets) + 1, on_fresh.mean())
+        for number in np.unique(fresh_sets):
+            means[number] = on_fresh[fresh_sets == number].mean()
+        return on_own - means[list(self.sets)], on_fresh - means[fresh_sets]
 
 
 class Draw:
@@ -49,10 +65,13 @@ class Draw:
         self.fresh = dataset.rows(self._fresh_ids)
 
     def own(self, claimed: Sequence[RowId]) -> OwnRows:
-        sample = shuffled(len(claimed), "own", self._seed)[: self._scoring.own_rows]
+        dataset = self._dataset
+        sample = [claimed[at] for at in shuffled(len(claimed), "own", self._seed)[: self._scoring.own_rows]]
         seen = set(claimed)
-        rows = self._dataset.rows(claimed[at] for at in sample)
-        return OwnRows(rows, len(claimed), [row not in seen for row in self._fresh_ids])
+        own = OwnRows(dataset.rows(sample), len(claimed), [row not in seen for row in self._fresh_ids])
+        if len(dataset.index.sets) < 2:
+            return own
+        return replace(own, sets=[*map(dataset.set_of, sample)], fresh_sets=[*map(dataset.set_of, self._fresh_ids)])
 
 
 @dataclass(frozen=True)
@@ -69,7 +88,7 @@ def _distance(one: Losses, other: Losses) -> float:
     return max(float(np.abs(one.each - other.each).mean()), TINY)
 
 
-def _edges(control: Losses, tested: Losses, spread: float) -> NDArray[np.float64]:
+def _edges(control: Losses, tested: Losses, spread: float) -> Edges:
     """How much lower each row's loss is than under the control, in spreads a token.
 
     Outliers are pulled in. A few odd tokens, as in tables, would otherwise make most of the noise.
@@ -188,9 +207,8 @@ class Gauge:
         # Rows differ in how much any update helps them. Each row's loss under the reference takes that out. What is
         # left is counted in units of its spread on fresh rows, or amplifying an update's own quirks would pay.
         spread = _distance(baseline.control, fresh_after)
-        on_own = _edges(own_control, own_after, spread)
         edges = _edges(baseline.control, fresh_after, spread)
-        on_fresh = edges[list(own.unseen)]
+        on_own, on_fresh = own.apart_from_sets(_edges(own_control, own_after, spread), edges[list(own.unseen)])
         # A short or timid run points straight down the slope. At the reference's norm it moves predictions more, and
         # looks better at this short step than it is at a full one.
         moved = _distance(baseline.base, gained.fresh) / length

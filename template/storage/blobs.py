@@ -56,6 +56,8 @@ class Blobs:
         self._awaited = WeakValueDictionary[str, asyncio.Future[None]]()  # by digest
         self._loans: dict[str, Mapping[str, Loan]] = {}  # by what they are for, and then by digest
         self._unflushed: set[Path] = set()  # on step shelves
+        self._included: list[Path] = []
+        self._given_up: set[Path] = set()  # in those folders
         for path in folder.glob("*/[0-9a-f]*"):
             self._note(path)
         self._cached = OrderedDict((path, path.stat().st_size) for path in (folder / DATA).glob("[0-9a-f]*"))
@@ -78,13 +80,15 @@ class Blobs:
         with self._lock:
             self._sound.pop(path, None)
             self._unflushed.discard(path)
+            if path.parent in self._included:
+                self._given_up.add(path)
             if left := self._shelves.get(path.name, frozenset()) - {path.parent}:
                 self._shelves[path.name] = left
             else:
                 self._shelves.pop(path.name, None)
 
     def __contains__(self, digest: str) -> bool:
-        return digest in self._shelves or self._loan(digest) is not None
+        return self.path(digest) is not None or self._loan(digest) is not None
 
     def lend(self, purpose: str, loans: Mapping[str, Loan]) -> None:
         """Serve these too, without writing them, in place of those last lent for `purpose`."""
@@ -94,8 +98,10 @@ class Blobs:
         return next((loans[digest] for loans in self._loans.values() if digest in loans), None)
 
     def path(self, digest: str) -> Path | None:
-        shelves = self._shelves.get(digest)
-        return max(shelves) / digest if shelves else None
+        if shelves := self._shelves.get(digest):
+            return max(shelves) / digest
+        included = (folder / digest for folder in self._included if digest.isalnum())
+        return next((path for path in included if path not in self._given_up and path.is_file()), None)
 
     def size(self, digest: str) -> int | None:
         with suppress(FileNotFoundError):
@@ -117,9 +123,8 @@ class Blobs:
         return self.folder / PUBLIC in self._shelves.get(digest, ())
 
     def include(self, folder: Path) -> None:
-        """Also serve the blobs in someone else's folder, which is never changed."""
-        for path in folder.iterdir():
-            self._note(path)
+        """Also serve the blobs in someone else's folder, which is never changed. It may be too large to list."""
+        self._included.append(folder)
 
     def put(self, data: bytes, shelf: str, digest: str | None = None) -> str:
         """A caller that has just hashed `data` passes its `digest`."""

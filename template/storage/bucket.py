@@ -103,6 +103,12 @@ class Bucket:
             pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._name, Prefix=self._prefix)
             return [o["Key"].removeprefix(self._prefix) async for page in pages for o in page.get("Contents", ())]
 
+    async def has(self, name: str) -> bool:
+        """By a listing, whose refusals say their cause, as those of a HEAD request do not."""
+        with _explained():
+            found = await self._client.list_objects_v2(Bucket=self._name, Prefix=self._prefix + name, MaxKeys=1)
+        return any(entry["Key"] == self._prefix + name for entry in found.get("Contents", ()))
+
     async def delete(self, name: str) -> None:
         with _explained():
             await self._client.delete_object(**self._object(name))

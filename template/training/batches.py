@@ -20,6 +20,7 @@ class Batch:
     labels: Tensor  # those next tokens
     positions: Tensor | None  # within each document; None when every row is one
     bounds: Tensor | None = None  # int32, on the host: where each document starts in the flattened tokens, and the end
+    real: Tensor | None = None  # where, in the flattened tokens, there is no padding; only for whole rows
 
 
 def send(values: Tensor, device: torch.device) -> Tensor:
@@ -27,13 +28,16 @@ def send(values: Tensor, device: torch.device) -> Tensor:
     return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
 
 
-def collate(rows: Sequence[Row], device: torch.device) -> Batch:
-    """Pad on the right, where causal attention never looks. Padding is masked by place, never by token."""
+def collate(rows: Sequence[Row], device: torch.device, *, whole: bool = False) -> Batch:
+    """Pad on the right, where causal attention never looks. Padding is masked by place, never by token.
+
+    The longest row's last token predicts nothing, so it is left out unless the rows must be `whole`.
+    """
 
     def sent(array: NDArray[np.integer]) -> Tensor:
         return send(torch.from_numpy(np.ascontiguousarray(array)), device)
 
-    shape = (len(rows), max(map(len, rows)))
+    shape = (len(rows), max(map(len, rows)) + whole)
     tokens = np.zeros(shape, np.int64)
     flags = np.zeros(shape, np.uint8)
     for at, row in enumerate(rows):
@@ -50,4 +54,5 @@ def collate(rows: Sequence[Row], device: torch.device) -> Batch:
         labels=sent(tokens[:, 1:][trained]),
         positions=sent(positions) if starts[:, 1:].any() else None,
         bounds=torch.from_numpy(bounds.astype(np.int32)),
+        real=sent(np.flatnonzero(places < np.array([[len(row)] for row in rows]))) if whole else None,
     )

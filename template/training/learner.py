@@ -27,6 +27,7 @@ from template.training.meter import Meter
 from template.training.model import CausalLM, blocks, build_model, embedding_ids
 from template.training.optimizers import learning_rate, make_optimizers
 from template.training.output_head import TokenLosses
+from template.training.routing import RouterLoss
 from template.training.sharded import whole
 from template.training.weight_map import WeightMap
 
@@ -69,6 +70,7 @@ class Learner:
 
     ranks = 1
     sharded = False
+    _router: RouterLoss | None = None
     _host = torch.device("cpu")  # where weights and the optimisers' memory are gathered
 
     def __init__(self, spec: Spec, data: DataIndex, compute: Compute, halt: threading.Event | None = None) -> None:
@@ -113,6 +115,7 @@ class Learner:
         self.model = model
         self._by_document = attend_by_document(model, data.max_length)
         self._losses_of = TokenLosses(model)
+        self._router = RouterLoss.of(model)
         fuse_layers(model)
 
     def _fast_precisions(self) -> tuple[str, ...]:
@@ -286,11 +289,24 @@ class Learner:
         each = torch.cat([found[at] for at in np.argsort(order)]).cpu().double().numpy()
         return Losses(each, np.array([row.targets for row in rows]))
 
+    def _training_losses(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor | None]:
+        """The tokens' summed loss, and the router loss of a mixture of experts, counted once for each token."""
+        if self._router is None:
+            return self._token_losses(rows).sum(), None
+        self._check_halt()
+        batch = collate(rows, self.device, whole=True)
+        assert batch.real is not None
+        inputs = model_inputs(batch, by_document=self._by_document, flash=self._flash)
+        losses, output = self._losses_of.with_output(batch, self._router.inputs(inputs, batch.real))
+        balance = getattr(output, "aux_loss", None)
+        return losses.sum(), None if balance is None else balance * self._router.coefficient * len(batch.labels)
+
     def _backward(self, rows: Sequence[Row], weight: float) -> Tensor:
-        """Add the gradient of the rows' summed loss times `weight`, and return that loss."""
+        """Add the gradient of the rows' summed loss times `weight`, and return that loss, less any router loss."""
         with computing_in(self.precision, self.device):
-            loss = self._token_losses(rows).sum() * weight
-        self._scaler.scale(loss).backward()
+            summed, balance = self._training_losses(rows)
+            loss = summed * weight
+        self._scaler.scale(loss if balance is None else loss + balance * weight).backward()
         return loss.detach()
 
     def _gradient(self, rows: Sequence[Row], weight: float) -> Tensor:

@@ -52,9 +52,14 @@ class TokenLosses:
         return (hidden, self._batch.labels) if self.fused else (hidden[None],)
 
     def __call__(self, batch: Batch, inputs: dict[str, Any]) -> Tensor:
+        return self.with_output(batch, inputs)[0]
+
+    def with_output(self, batch: Batch, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
+        """Also all else that the model returns."""
         self._batch = batch
         try:
-            out: Tensor = self._model(**inputs).logits
+            output = self._model(**inputs)
         finally:
             self._batch = None
-        return out.flatten() if self.fused else cross_entropy(out[0].float(), batch.labels, reduction="none")
+        out: Tensor = output.logits
+        return out.flatten() if self.fused else cross_entropy(out[0].float(), batch.labels, reduction="none"), output

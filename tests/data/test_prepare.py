@@ -2,7 +2,6 @@ import gzip
 import io
 import json
 import os
-import sqlite3
 import subprocess
 import sys
 import tracemalloc
@@ -14,11 +13,11 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from template.training.prepare.rows import answer_row
 
 from template.data.dataset import Dataset
 from template.data.prepare.pipeline import Recipe, prepare
 from template.data.prepare.records import Template
-from template.data.prepare.rows import answer_row
 from template.data.shards import CUT, STARTS, TRAINED
 from template.data.tokenizers import Pretrained, stored_tokenizer
 from template.devnet.processes import reserved_port
@@ -140,7 +139,7 @@ def test_a_hub_that_is_down_is_worth_another_try():
 
 
 @pytest.mark.parametrize("name", ["in.txt", "in.jsonl", "in.json"])
-def test_memory_stays_flat_at_ten_times_the_input(name):
+def test_memory_stays_flat_at_ten_times_the_input(name, small_job):
     def peak(copies):
         records = [{"text": TEXT[:900]}] * 100 * copies
         contents = {"in.txt": TEXT * copies, "in.jsonl": "\n".join(map(json.dumps, records))}
@@ -177,7 +176,7 @@ def test_memory_stays_flat_at_ten_times_the_input(name):
         ("in.txt", TEXT[:12].encode("utf-16-le"), {}, "NUL"),
         ("in.jsonl", json.dumps(RECORDS), QA, r"ends in \.json"),
         ("in.txt", "hi", {}, "too few"),
-        ("in.csv", "q,a", QA, "is not .jsonl"),
+        ("in.txt", "q,a", QA, "or pass --format"),
     ],
     ids=lambda value: "",
 )
@@ -196,7 +195,7 @@ def test_bad_input_is_located_and_leaves_nothing_behind(run, name, content, reci
     ids=["string", "wrapped", "nested"],
 )
 def test_a_huge_record_is_refused_before_it_is_read_whole(monkeypatch, name, content, message):
-    monkeypatch.setattr("template.data.prepare.sources.MAX_RECORD", 200_000)
+    monkeypatch.setattr("template.data.prepare.limits.MAX_RECORD", 200_000)
     Path(name).write_text(content())
     tracemalloc.start()
     with pytest.raises(WaggleError, match=message):
@@ -207,19 +206,16 @@ def test_a_huge_record_is_refused_before_it_is_read_whole(monkeypatch, name, con
 
 
 def test_the_limit_on_a_record_is_none_on_the_file_and_holds_for_parquet(run, monkeypatch):
-    for module in ("sources", "records"):
-        monkeypatch.setattr(f"template.data.prepare.{module}.MAX_RECORD", 100_000)
+    monkeypatch.setattr("template.data.prepare.limits.MAX_RECORD", 100_000)
     assert run("in.json", json.dumps([{"text": "ab", "unused": "x" * 90_000}] * 99))[1].records == 99
     with pytest.raises(WaggleError, match="record 1: its field 'text' is over"):
         run("in.parquet", parquet([{"text": "x" * 100_001}]))
 
 
-@pytest.mark.parametrize("failing", ["the scratch table", "a shard"])
-def test_a_full_disk_is_a_setback_and_leaves_nothing_behind(monkeypatch, failing):
+@pytest.mark.parametrize("room", [50_000, 4 * 6 * 90_000 + 100], ids=["tokenizing", "shuffling"])
+def test_a_full_disk_is_a_setback_and_a_small_job_leaves_nothing_behind(room):
     Path("in.txt").write_text(TEXT * 6)
-    if failing == "a shard":
-        monkeypatch.setattr("sqlite3.connect", lambda _, connect=sqlite3.connect: connect(":memory:"))
-    with no_room_beyond(50_000), pytest.raises(Setback, match=r"Could not write out: .* Free some space"):
+    with no_room_beyond(room), pytest.raises(Setback, match=r"Could not write out: .* Free some space"):
         prepare(["in.txt"], Path("out"), Recipe())
     assert [path.name for path in Path().iterdir()] == ["in.txt"]
 

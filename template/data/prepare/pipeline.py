@@ -1,25 +1,40 @@
 """`waggle data prepare`, from sources to shards."""
 
 import os
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from template.data.prepare.records import Template, chat_segments, field_text, find
-from template.data.prepare.rows import Packer, answer_row
-from template.data.prepare.sources import BadRecord, Reader, Source, find_sources
-from template.data.prepare.writer import ShardWriter
-from template.data.shards import CUT, Row
-from template.data.tokenizers import BYTES, Pretrained, Tokenizer, open_tokenizer, vocabulary_digest
-from template.errors import WaggleError
+from template.data.output import Output
+from template.data.pace import Report, Step, unreported
+from template.data.pages import put_blob, training_fields
+from template.data.places import Name, Place, names_in, needing_room, reaching, remove
+from template.data.prepare.dealing import CellFile
+from template.data.prepare.encoder import Encoder
+from template.data.prepare.engines import Engine, local_pool, ray_pool
+from template.data.prepare.formats import DEFAULT_ENCODING, FORMATS
+from template.data.prepare.pieces import cut, piece_bytes_for
+from template.data.prepare.records import Template
+from template.data.prepare.shapes import Shaper
+from template.data.prepare.shuffle import Shuffled
+from template.data.prepare.sources import Note, Source, find_sources
+from template.data.prepare.stages import Stages, key_of
+from template.data.prepare.tally import Counts as Counts
+from template.data.prepare.tally import Tally
+from template.data.prepare.tokenizing import Rules, Tokenizing
+from template.data.shards import HELD_OUT_ROWS
+from template.data.tokenizers import BYTES, Pretrained, open_tokenizer, vocabulary_digest
+from template.errors import WaggleError, suggest
 from template.protocol import DataIndex
 
-NOT_AN_OBJECT = "it is not an object with fields (a file that is one list of records ends in .json)"
 LIMITS = {"max_length": (8, 131_072), "min_length": (1, 65_536), "held_out": (0, 0.5)}
+MOST_WORKERS = 1024
+ROOM = "about 12 bytes a token while it is made"
+TOKENIZING = "Tokenizing"
 
-Progress = Callable[[int, int], None]  # bytes read, and bytes in all
+Progress = Callable[[int, int], None]  # bytes tokenized, and bytes in all
 Names = Sequence[str | os.PathLike[str]]
 
 
@@ -35,150 +50,181 @@ class Recipe:
     paragraphs: bool = False
     skip_bad: bool = False
     held_out: float = 0.05
+    format: str | None = None  # of every file, whatever its ending
+    encoding: str = DEFAULT_ENCODING
 
     def check(self) -> None:
-        """Raises WaggleError for a number that is out of range."""
+        """Raises WaggleError for a value that is out of range."""
         for name, (least, most) in LIMITS.items():
             if (value := getattr(self, name)) is not None and not least <= value <= most:
                 raise WaggleError(f"{name} is {value}. Choose from {least} to {most}.")
+        if self.format is not None and self.format.lower() not in FORMATS:
+            raise WaggleError(f"There is no format {self.format!r}. {suggest(self.format, FORMATS)}")
+        try:
+            "".encode(self.encoding)
+        except LookupError as error:
+            raise WaggleError(f"There is no encoding {self.encoding!r}. Try utf-16, cp1252 or latin-1.") from error
 
-
-@dataclass
-class Counts:
-    """What became of the input."""
-
-    records: int = 0  # documents and records that were kept
-    dropped: int = 0  # too short, or with a prompt that fills the row
-    skipped: int = 0  # broken
-    truncated: int = 0
-    tokens: int = 0
-
-
-class _Converter:
-    """Turns sources into rows, and counts what becomes of each record."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        if recipe.answer and not recipe.template:
+    def shaper(self) -> Shaper:
+        if self.answer and not self.template:
             raise WaggleError("--answer needs a prompt before it. Add --template, such as 'Q: {question} A:'.")
-        self.recipe = recipe
-        self.has_answers = False
-        self._counts: Counter[str] = Counter()  # by the fields of Counts
-        self.template = None if recipe.template is None else Template.parse(recipe.template)
-        self.tokenizer: Tokenizer = open_tokenizer(recipe.tokenizer)
-        self.length = recipe.max_length or (512 if isinstance(self.tokenizer, Pretrained) else 128)
+        return Shaper(None if self.template is None else Template.parse(self.template), self.answer, self.paragraphs)
 
-    @property
-    def counts(self) -> Counts:
-        return Counts(**self._counts)
 
-    def rows(self, sources: Sequence[Source], advance: Callable[[int], None]) -> Iterator[Row]:
-        """Those that have a token to train."""
-        for row in self._all_rows(sources, advance):
-            if row.targets:
-                self._counts["tokens"] += len(row)
-                yield row
+@dataclass(frozen=True)
+class Means:
+    """What a job runs on. None of it changes the data."""
 
-    def _all_rows(self, sources: Sequence[Source], advance: Callable[[int], None]) -> Iterator[Row]:
-        packer = Packer(self.tokenizer, self.length)
-        for source in sources:
-            with source.open() as raw, (reader := Reader(source, raw)).failures():
-                at = 0
-                for row in self._text(reader, packer) if source.format == "text" else self._records(reader, packer):
-                    advance(raw.tell() - at)
-                    at = raw.tell()
-                    yield row
-            advance(source.size - at)
-        yield packer.rest()
+    workers: int | None = None  # all cores if unset
+    cluster: str | None = None  # a Ray cluster's address
+    scratch: Name | None = None
 
-    def _text(self, reader: Reader, packer: Packer) -> Iterator[Row]:
-        if self.template:
-            raise WaggleError(f"--template is for records, and {reader.source.name} is not .jsonl, .json or .parquet.")
-        for text, ends in reader.documents(paragraphs=self.recipe.paragraphs):
-            yield from self._document(text, ends, packer)
+    def engine(self, stack: ExitStack) -> Engine:
+        if self.workers is not None and not 1 <= self.workers <= MOST_WORKERS:
+            raise WaggleError(f"workers is {self.workers}. Choose from 1 to {MOST_WORKERS}.")
+        if self.cluster is None:
+            return Engine(local_pool(self.workers), stack)
+        if self.workers is not None:
+            raise WaggleError("A cluster uses all its cores. Leave out --workers.")
+        engine = Engine(ray_pool(self.cluster), stack)
+        engine.start()
+        return engine
 
-    def _document(self, text: str, ends: bool, packer: Packer) -> Iterator[Row]:
-        if ends and not packer.inside_document and len(text.strip()) < self.recipe.min_length:
-            self._counts["dropped"] += 1
-            return
-        self._counts["records"] += ends
-        yield from packer.add(text, ends=ends)
 
-    def _records(self, reader: Reader, packer: Packer) -> Iterator[Row]:
-        for record in reader.records():
-            try:
-                yield from self._record(record, packer)
-            except BadRecord as error:
-                if not self.recipe.skip_bad:
-                    raise WaggleError(f"{reader.where}: {error}. Correct it, or pass --skip-bad.") from error
-                self._counts["skipped"] += 1
+def _find_splits(names: Mapping[str, Names], recipe: Recipe, note: Note) -> dict[str, list[Source]]:
+    """Those that have any."""
+    find = partial(
+        find_sources,
+        records_only=recipe.template is not None,
+        given_format=recipe.format and recipe.format.lower(),
+        encoding=recipe.encoding,
+        note=note,
+    )
+    splits = {split: find([os.fspath(name) for name in own]) for split, own in names.items()}
+    held_out = {source.identity for source in splits["validation"] + splits["test"]}
+    splits["train"] = [source for source in splits["train"] if source.identity not in held_out]
+    if not splits["train"]:
+        raise WaggleError("Every training file is also a held-out one. Name other files for --validation and --test.")
+    return {split: sources for split, sources in splits.items() if sources}
 
-    def _record(self, record: Any, packer: Packer) -> Iterator[Row]:
-        if not isinstance(record, Mapping):
-            raise record if isinstance(record, BadRecord) else BadRecord(NOT_AN_OBJECT)
-        if self.template and self.recipe.answer:
-            segments = [(self.template.fill(record), False), (field_text(record, self.recipe.answer), True)]
-        elif not self.template and find(record, "messages") is not None:
-            segments = chat_segments(record, self.tokenizer)
-        elif self.template or find(record, "text") is not None:
-            yield from self._document((self.template or Template("{text}")).fill(record), True, packer)
-            return
-        else:
-            raise BadRecord(f"it has no field 'text' or 'messages'; name its fields {list(record)[:8]} in --template")
-        row = answer_row(segments, self.tokenizer, self.length, add_eos=self.template is not None)
-        if not row.targets or sum(len(text) for text, _ in segments) < self.recipe.min_length:
-            self._counts["dropped"] += 1
-            return
-        self.has_answers = True
-        self._counts["records"] += 1
-        self._counts["truncated"] += bool(row.flags[0] & CUT)
-        yield row
+
+class _Preparation:
+    """One job, stage by stage. Whatever an earlier try has finished is taken as it is."""
+
+    def __init__(self, recipe: Recipe, shaper: Shaper, output: Output, stages: Stages) -> None:
+        self._recipe = recipe
+        self._output = output
+        self._stages = stages
+        self._tokenizer = open_tokenizer(recipe.tokenizer)
+        self._files = self._tokenizer.files()
+        self._length = recipe.max_length or (512 if self._files else 128)
+        encoder = Encoder.stored(self._tokenizer, self._files, output.scratch)
+        self._rules = Rules(shaper, encoder, self._length, recipe.min_length)
+
+    def _tokenized(self, splits: Mapping[str, Sequence[Source]]) -> dict[str, list[tuple[Tokenizing, Tally]]]:
+        scratch = self._output.scratch
+        skip_bad = self._recipe.skip_bad
+        size = piece_bytes_for(splits["train"])
+        jobs = {
+            split: [
+                Tokenizing(piece, self._rules, skip_bad, scratch)
+                for piece in cut(sources, self._rules.shaper, size, skip_bad, self._stages, scratch)
+            ]
+            for split, sources in splits.items()
+        }
+        every = [job for own in jobs.values() for job in own]
+        tallies = self._stages.run(TOKENIZING, every, sum(job.weight for job in every), scratch)
+        return {split: [(job, next(tallies)) for job in own] for split, own in jobs.items()}
+
+    def _shuffled(self, pieces: Sequence[tuple[Tokenizing, Tally]], folder: Place) -> Shuffled:
+        text = [CellFile(job.file("text"), range(tally.text_tokens)) for job, tally in pieces]
+        answers = [CellFile(job.file("answers"), range(n.answer_tokens), n.answer_rows) for job, n in pieces]
+        return Shuffled(text, answers, self._length, self._stages, folder)
+
+    def _check_rows(self, shuffled: Mapping[str, Shuffled], counts: Counts) -> None:
+        for split, own in shuffled.items():
+            if own.rows < (2 if split == "train" and "validation" not in shuffled else 1):
+                raise WaggleError(
+                    f"The {split} input gives {own.rows} rows, too few to use ({counts.dropped} records were "
+                    f"dropped and {counts.skipped} skipped). "
+                    + (" ".join(counts.warnings) or "Add data, or check --max-length and --min-length.")
+                )
+
+    def _shard_fields(self, shuffled: Mapping[str, Shuffled], staged: Place) -> dict[str, Any]:
+        """With no validation rows of its own, a share of the training rows is set aside."""
+        work = self._output.work
+        train = shuffled["train"]
+        held_out = {split: (own, own.rows) for split, own in shuffled.items() if split != "train"}
+        aside = 0 if "validation" in shuffled else min(HELD_OUT_ROWS, max(1, int(train.rows * self._recipe.held_out)))
+        held_out.setdefault("validation", (train, aside))
+        fields = {split: tuple(own.shards(range(rows), staged, work)) for split, (own, rows) in held_out.items()}
+        return fields | training_fields(staged, train.shards(range(aside, train.rows), staged, work))
+
+    def _drop_other_shuffles(self, job: str) -> None:
+        """Those of tries with other input."""
+        for folder in (self._output.scratch, self._output.work):
+            for name in names_in(folder):
+                if name.startswith(("shuffle-", "data-")) and not name.endswith(job):
+                    remove(folder / name)
+
+    def run(self, splits: Mapping[str, Sequence[Source]], left_out: list[str]) -> tuple[DataIndex, Counts]:
+        tokenized = self._tokenized(splits)
+        job = key_of({split: [job.key for job, _ in pieces] for split, pieces in tokenized.items()})
+        self._drop_other_shuffles(job)
+        folder = self._output.scratch / f"shuffle-{job}"
+        shuffled = {split: self._shuffled(pieces, folder / split) for split, pieces in tokenized.items()}
+        tally = sum((tally for pieces in tokenized.values() for _, tally in pieces), Tally())
+        counts = tally.counts(self._length, sum(own.tokens for own in shuffled.values()), left_out)
+        self._check_rows(shuffled, counts)
+        staged = self._output.staged(job)
+        tokenizer = self._tokenizer
+        index = DataIndex(
+            tokenizer=tokenizer.name,
+            tokenizer_files={name: put_blob(staged, data) for name, data in self._files.items()},
+            vocabulary=vocabulary_digest(tokenizer.loaded) if isinstance(tokenizer, Pretrained) else None,
+            vocab_size=tokenizer.size,
+            max_length=self._length,
+            answers=bool(tally.answer_rows),
+            **self._shard_fields(shuffled, staged),
+        )
+        self._output.finish(staged, index, self._stages.report)
+        return index, counts
 
 
 def prepare(
     files: Names,
-    out: Path,
+    out: Name,
     recipe: Recipe,
     *,
     validation: Names = (),
     test: Names = (),
     progress: Progress = lambda done, total: None,
+    means: Means = Means(),
+    report: Report = unreported,
 ) -> tuple[DataIndex, Counts]:
-    """Write shards and their index to the new folder `out`. Raises WaggleError, and then leaves nothing behind."""
-    splits = {
-        split: find_sources([os.fspath(name) for name in names], records_only=recipe.template is not None)
-        for split, names in (("train", files), ("validation", validation), ("test", test))
-    }
-    held_out = {source.identity for source in splits["validation"] + splits["test"]}
-    splits["train"] = [source for source in splits["train"] if source.identity not in held_out]
-    if not splits["train"]:
-        raise WaggleError("Every training file is also a held-out one. Name other files for --validation and --test.")
-    total = sum(source.size for sources in splits.values() for source in sources)
-    done = 0
+    """Write shards and their index to the new folder `out`, which appears only once it is whole.
 
-    def advance(size: int) -> None:
-        nonlocal done
-        progress(done := done + size, total)
+    Raises WaggleError. Unless the input is small, the work so far is then kept, and the same call goes on from it.
+    """
 
-    with ShardWriter.open(out) as writer:
-        converter = _Converter(recipe)
-        tokenizer = converter.tokenizer
-        for split, sources in splits.items():
-            for row in converter.rows(sources, advance):
-                writer.add(split, row)
-            counts = converter.counts
-            if sources and writer.rows[split] < (2 if split == "train" and not validation else 1):
-                raise WaggleError(
-                    f"The {split} input gives {writer.rows[split]} rows, too few to use ({counts.dropped} records were "
-                    f"dropped and {counts.skipped} skipped). Add data, or check --max-length and --min-length."
-                )
-        index = DataIndex(
-            tokenizer=tokenizer.name,
-            tokenizer_files={name: writer.put(data) for name, data in tokenizer.files().items()},
-            vocabulary=vocabulary_digest(tokenizer.loaded) if isinstance(tokenizer, Pretrained) else None,
-            vocab_size=tokenizer.size,
-            max_length=converter.length,
-            answers=converter.has_answers,
-            **writer.write_shards(recipe.held_out, converter.length),
-        )
-        writer.write_index(index)
-    return index, counts
+    def tell(step: Step) -> None:
+        report(step)
+        if step.stage == TOKENIZING:
+            progress(step.done, step.total)
+
+    recipe.check()
+    shaper = recipe.shaper()
+    left_out: list[str] = []
+    splits = _find_splits({"train": files, "validation": validation, "test": test}, recipe, left_out.append)
+    output = Output.at(out, means.scratch)
+    with needing_room(out, ROOM), output.claimed(), reaching(output.scratch, "use"):
+        earlier = bool(names_in(output.scratch) & {"cells", "unpacked"})
+        try:
+            with ExitStack() as stack:
+                stages = Stages(means.engine(stack), tell)
+                return _Preparation(recipe, shaper, output, stages).run(splits, left_out)
+        except Exception:
+            small = sum(source.size for source in splits["train"]) <= piece_bytes_for(splits["train"])
+            if not earlier and (small or not (output.scratch / "done").exists()):
+                output.discard()
+            raise

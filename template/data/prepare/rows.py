@@ -1,65 +1,129 @@
-"""Text as rows of tokens: packed documents, and prompts with their answers."""
+"""Text as cells, a batch at a time. A cell is a token with its flags in the top byte."""
 
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
+from template.data.prepare.examples import Document
 from template.data.prepare.records import Segment
-from template.data.shards import CUT, STARTS, TRAINED, Row
-from template.data.tokenizers import Tokenizer
+from template.data.shards import CUT, STARTS, TRAINED
+
+FLAG_SHIFT = 24
+TOKEN_MASK = (1 << FLAG_SHIFT) - 1
+
+Cells = NDArray[np.uint32]
+Draft = tuple[Sequence[Segment], bool]  # a row's text, and whether it needs an end token
 
 
-def _opened(tokens: list[int], tokenizer: Tokenizer) -> list[int]:
-    """With the one BOS that the tokenizer wants, which a template may have written already."""
-    return tokens if tokens[:1] == tokenizer.bos else tokenizer.bos + tokens
+def tokens_of(cells: Cells) -> Cells:
+    return cells & np.uint32(TOKEN_MASK)
 
 
-def _row(tokens: Sequence[int], flags: Sequence[int]) -> Row:
-    return Row(np.array(tokens, np.int32), np.array(flags, np.uint8))
+def flags_of(cells: Cells) -> NDArray[np.uint8]:
+    return (cells >> FLAG_SHIFT).astype(np.uint8)
 
 
-class Packer:
-    """Joins documents end to end, and cuts them into full rows."""
+def _cells(tokens: Sequence[int], flags: Cells) -> Cells:
+    return np.asarray(tokens, np.uint32) | flags << np.uint32(FLAG_SHIFT)
 
-    def __init__(self, tokenizer: Tokenizer, length: int) -> None:
-        self._tokenizer = tokenizer
-        self._length = length
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What making rows needs of a tokenizer."""
+
+    encode: Callable[[list[str]], list[list[int]]]  # with no tokens added
+    bos: list[int]  # one token or none
+    eos: int
+
+    def opening(self, tokens: list[int]) -> list[int]:
+        """The one BOS that the tokenizer wants, unless a template has written it already."""
+        return [] if tokens[:1] == self.bos else self.bos
+
+
+def document_cells(documents: Sequence[Document], vocabulary: Vocabulary) -> Cells:
+    """End to end."""
+    joined = array("I")
+    starts = []
+    for document, tokens in zip(documents, vocabulary.encode([each.text for each in documents]), strict=True):
+        if document.ends and tokens[-1:] != [vocabulary.eos]:
+            tokens.append(vocabulary.eos)
+        if document.starts and (tokens or vocabulary.bos):
+            starts.append(len(joined))
+            joined.fromlist(vocabulary.opening(tokens))
+        joined.fromlist(tokens)
+    flags = np.full(len(joined), TRAINED, np.uint32)
+    flags[starts] = STARTS
+    return _cells(joined, flags)
+
+
+@dataclass(frozen=True)
+class AnswerRow:
+    """One row of prompts and answers."""
+
+    cells: Cells
+    needed: int  # tokens, to hold all of it; an estimate if it was cut before its last segment
+    lost: int  # answers that start past its end
+
+    @property
+    def has_targets(self) -> bool:
+        return bool((flags_of(self.cells) == TRAINED).any())
+
+    @property
+    def cut(self) -> bool:
+        return self.needed > len(self.cells)
+
+
+class _Growing:
+    """A row that takes one segment at a time."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._segments, self._add_eos = draft
+        self._taken = 0
+        self._text = ""
         self._tokens: list[int] = []
         self._flags: list[int] = []
-        self.inside_document = False
+        self._answer_starts: list[int] = []
 
-    def add(self, text: str, *, ends: bool) -> Iterator[Row]:
-        tokens = self._tokenizer.encode(text)
-        if ends and tokens[-1:] != [self._tokenizer.eos]:
-            tokens.append(self._tokenizer.eos)
-        tokens = tokens if self.inside_document else _opened(tokens, self._tokenizer)
-        self._flags += ([TRAINED if self.inside_document else STARTS] + [TRAINED] * len(tokens))[: len(tokens)]
-        self._tokens += tokens
-        self.inside_document = not ends
-        full = len(self._tokens) - len(self._tokens) % self._length
-        for at in range(0, full, self._length):
-            yield _row(self._tokens[at : at + self._length], self._flags[at : at + self._length])
-        del self._tokens[:full], self._flags[:full]
+    def wants_more(self, length: int) -> bool:
+        return self._taken < len(self._segments) and len(self._tokens) <= length
 
-    def rest(self) -> Row:
-        return _row(self._tokens, self._flags)
+    def next_text(self) -> str:
+        return self._text + self._segments[self._taken][0]
+
+    def take(self, joined: list[int], vocabulary: Vocabulary) -> None:
+        """Joined text tokenizes as the model saw it in pretraining.
+
+        But where one token would span a prompt and its answer, they are taken apart, so that all of the answer is
+        trained and none of the prompt.
+        """
+        segment, trained = self._segments[self._taken]
+        known = len(self._tokens)
+        added = joined[known:] if joined[:known] == self._tokens else vocabulary.encode([segment])[0]
+        self._answer_starts += [known] * trained
+        self._tokens += added
+        self._flags += [TRAINED * trained] * len(added)
+        self._text += segment
+        self._taken += 1
+
+    def row(self, vocabulary: Vocabulary, length: int) -> AnswerRow:
+        closing = [vocabulary.eos] * (self._add_eos and self._tokens[-1:] != [vocabulary.eos])
+        opening = vocabulary.opening(self._tokens + closing)
+        tokens = opening + self._tokens + closing
+        flags = np.array(([0] * len(opening) + self._flags + [TRAINED] * len(closing))[:length], np.uint32)
+        flags[:1] = STARTS | CUT * (len(tokens) > length)
+        untaken = self._segments[self._taken :]
+        more = len(tokens) * sum(len(text) for text, _ in untaken) // max(1, len(self._text))
+        lost = sum(len(opening) + start >= length for start in self._answer_starts)
+        return AnswerRow(_cells(tokens[:length], flags), len(tokens) + more, lost + sum(each for _, each in untaken))
 
 
-def answer_row(segments: Sequence[Segment], tokenizer: Tokenizer, length: int, *, add_eos: bool) -> Row:
-    """One record as one row, cut to `length`. It has no targets if the prompt alone fills it."""
-    tokens: list[int] = []
-    flags: list[int] = []
-    text = ""
-    for segment, trained in segments:
-        # Joined text tokenizes as the model saw it in pretraining. But where one token would span a prompt and its
-        # answer, they are taken apart, so that all of the answer is trained and none of the prompt.
-        joined = tokenizer.encode(text := text + segment)
-        added = joined[len(tokens) :] if joined[: len(tokens)] == tokens else tokenizer.encode(segment)
-        tokens += added
-        flags += [TRAINED * trained] * len(added)
-    if add_eos and tokens[-1:] != [tokenizer.eos]:
-        tokens = [*tokens, tokenizer.eos]
-        flags = [*flags, TRAINED]
-    tokens = _opened(tokens, tokenizer)
-    flags = [0] * (len(tokens) - len(flags)) + flags
-    return _row(tokens[:length], [STARTS | CUT * (len(tokens) > length), *flags[1:length]])
+def answer_rows(drafts: Sequence[Draft], vocabulary: Vocabulary, length: int) -> list[AnswerRow]:
+    """Each is cut to `length`, and has no targets if its prompt alone fills it."""
+    rows = [_Growing(draft) for draft in drafts]
+    while growing := [row for row in rows if row.wants_more(length)]:
+        for row, joined in zip(growing, vocabulary.encode([row.next_text() for row in growing]), strict=True):
+            row.take(joined, vocabulary)
+    return [row.row(vocabulary, length) for row in rows]

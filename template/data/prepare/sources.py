@@ -1,197 +1,141 @@
-"""Streaming text and records out of local files, folders and Hub datasets."""
+"""Finding the input files, on this machine, in S3, on the Hub and inside zip archives."""
 
-import gzip
-import io
-import json
-import zlib
+import re
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from itertools import chain, count
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
-from types import SimpleNamespace
 from typing import IO, Any
 
 import fsspec
-import ijson
 
-from template.data.hub import hub_errors
+from template.data.places import Place, place, reaching, reading
+from template.data.prepare.formats import DEFAULT_ENCODING, RECORD_FORMATS, TEXT, compression_of, ending_of
 from template.errors import WaggleError
 
-HUB = "hf://"
-MAX_RECORD = 16 << 20  # characters in one record
-MAX_DEPTH = 500  # of lists and objects within each other
-CHUNK = 1 << 16  # characters of running text that are tokenized at a time
-NESTING = {"start_array": 1, "start_map": 1, "end_array": -1, "end_map": -1}
-RECORD_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".parquet": "parquet"}
+SAVED_DATASET = "dataset_info.json"  # which `datasets` saves beside its Arrow files, with the next
+SAVED_STATE = "state.json"
+SAVED_SPLITS = "dataset_dict.json"
+STAMPS = ("mtime", "ETag", "blob_id")  # what tells that a file has changed: here, in S3 and on the Hub
+_PAPERS = re.compile(r"(readme|licen[cs]e|notice|citation)(\.\w+)?|_success", re.IGNORECASE)
 
-
-class BadRecord(Exception):
-    """One record that cannot be used. The message says why, and the reader knows where."""
+Note = Callable[[str], None]
 
 
 @dataclass(frozen=True)
 class Source:
-    """One input file, on this machine or on the Hub."""
+    """One input file. It can be sent to another process."""
 
     name: str
     size: int
     open: Callable[[], IO[bytes]]
+    stamp: str = ""  # another once it has changed
+    zipped: bool = False
+    given_format: str | None = None
+    encoding: str = DEFAULT_ENCODING
 
     @property
     def identity(self) -> str:
         """The same for any two names of one local file."""
-        return self.name if self.name.startswith(HUB) else str(Path(self.name).resolve())
+        return self.name if "://" in self.name else str(Path(self.name).resolve())
 
     @property
     def format(self) -> str:
-        return RECORD_FORMATS.get(PurePosixPath(self.name.lower().removesuffix(".gz")).suffix, "text")
+        return self.given_format or RECORD_FORMATS.get(ending_of(self.name), TEXT)
+
+    @property
+    def packed(self) -> bool:
+        """Whether it can be read only from its start."""
+        return self.zipped or compression_of(self.name) is not None
 
 
-def _expand(name: str, records_only: bool) -> list[Source]:
-    remote = name.startswith(HUB)
-    system, path = fsspec.url_to_fs(name) if remote else (fsspec.filesystem("file"), str(Path(name).absolute()))
+def _open(name: str) -> IO[bytes]:
+    return reading(place(name))
+
+
+def _open_member(archive: Callable[[], IO[bytes]], member: str) -> IO[bytes]:
+    return zipfile.ZipFile(archive()).open(member)
+
+
+def _is_hidden(path: str) -> bool:
+    return any(step.startswith((".", "__MACOSX")) for step in PurePosixPath(path).parts)
+
+
+def _members(archive: Source) -> Iterator[Source]:
+    try:
+        with archive.open() as raw, zipfile.ZipFile(raw) as opened:
+            members = sorted(opened.infolist(), key=lambda member: member.filename)
+    except zipfile.BadZipFile as error:
+        raise WaggleError(f"{archive.name} is not a whole zip archive. Fetch it again, or leave it out.") from error
+    for member in members:
+        if member.flag_bits & 1:
+            raise WaggleError(f"{archive.name} has a password. Unpack it, and name its files.")
+        if not member.is_dir() and not _is_hidden(member.filename):
+            opener = partial(_open_member, archive.open, member.filename)
+            yield Source(f"{archive.name}/{member.filename}", member.file_size, opener, str(member.CRC), zipped=True)
+
+
+def _files(name: str, where: Place) -> tuple[list[Source], bool]:
+    """What a name stands for, and whether it is a folder."""
+    system = fsspec.filesystem("file") if isinstance(where, Path) else where.fs
+    path = str(where.absolute()) if isinstance(where, Path) else where.path
+    scheme = "" if isinstance(where, Path) else f"{where.protocol}://"
+
+    def source(file: str, about: dict[str, Any]) -> Source:
+        about = system.info(str(Path(file).resolve())) if about.get("islink") else about
+        stamp = next((str(about[key]) for key in STAMPS if key in about), "")
+        return Source(scheme + file, about["size"], partial(_open, scheme + file), stamp)
+
     if system.isfile(path):
-        return [Source(name, system.size(path), lambda: system.open(path, "rb"))]
+        return [replace(source(path, system.info(path)), name=name)], False
     folder = system.isdir(path)
     found = system.find(path, detail=True) if folder else system.glob(path, detail=True)
     sources = [
-        Source(HUB * remote + file, about["size"], lambda file=file: system.open(file, "rb"))  # type: ignore[misc]
+        source(file, about)
         for file, about in sorted(found.items())
-        if system.isfile(file) and not (folder and "/." in file.removeprefix(path.rstrip("/")))
+        if (system.isfile(file) if about.get("islink") else about["type"] == "file")
+        and not (folder and _is_hidden(file.removeprefix(path.rstrip("/"))))
     ]
-    return [source for source in sources if not (folder and records_only and source.format == "text")]
+    return sources, folder
 
 
-def find_sources(names: Sequence[str], *, records_only: bool) -> list[Source]:
-    """Each name is a file, a folder, a pattern, or any of those after `hf://datasets/`. Hidden files are left out."""
+def _data_among(sources: list[Source], name: str, records_only: bool, note: Note) -> list[Source]:
+    """A folder's files, less those that only describe its records."""
+    paths = [PurePosixPath(source.name) for source in sources]
+    if any(path.name == SAVED_SPLITS for path in paths):
+        raise WaggleError(f"{name} holds several splits. Name the folder of one, such as {name.rstrip('/')}/train.")
+    saved = {path.parent for path in paths if path.name == SAVED_DATASET}
+    has_records = any(source.format != TEXT for source in sources)
+    kept = []
+    for source, path in zip(sources, paths, strict=True):
+        if path.parent in saved and path.name in (SAVED_DATASET, SAVED_STATE):
+            continue
+        if (has_records and _PAPERS.fullmatch(path.name)) or (records_only and source.format == TEXT):
+            note(source.name)
+        else:
+            kept.append(source)
+    return kept
+
+
+def find_sources(
+    names: Sequence[str],
+    *,
+    records_only: bool,
+    given_format: str | None = None,
+    encoding: str = DEFAULT_ENCODING,
+    note: Note = lambda name: None,
+) -> list[Source]:
+    """Each name is a file, a folder or a pattern. `note` is told of each file that is left out, unless it is hidden."""
     sources = []
     for name in names:
-        with hub_errors(f"list {name}") if name.startswith(HUB) else nullcontext():
-            found = _expand(name, records_only)
+        with reaching(name, "list"):
+            files, folder = _files(name, place(name))
+            found = [each for file in files for each in (_members(file) if ending_of(file.name) == ".zip" else [file])]
+        found = [replace(source, given_format=given_format, encoding=encoding) for source in found]
+        if folder or any(source.zipped for source in found):
+            found = _data_among(found, name, records_only, note)
         if not found:
             raise WaggleError(f"{name} does not exist, or holds no data. Name a file, a folder or hf://datasets/….")
         sources += found
     return sources
-
-
-def _shallow(events: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """The parser keeps a path for each level, so its memory grows as the square of the depth."""
-    depth = 0
-    for event in events:
-        depth += NESTING.get(event[0], 0)
-        if depth > MAX_DEPTH:
-            raise BadRecord(f"it is nested over {MAX_DEPTH} deep")
-        yield event
-
-
-class Reader:
-    """Reads one source from start to end, and knows where it is."""
-
-    def __init__(self, source: Source, raw: IO[bytes]) -> None:
-        self.source = source
-        self.where = source.name
-        self._file: Any = gzip.open(raw) if source.name.lower().endswith(".gz") else raw  # noqa: SIM115
-        # Bytes that are not UTF-8 stay in, so that their line can be named.
-        self._text = io.TextIOWrapper(self._file, encoding="utf-8-sig", errors="surrogateescape")
-
-    def _lines(self, limit: int) -> Iterator[str]:
-        """Lines of at most `limit` characters."""
-        number = 1
-        while line := self._text.readline(limit):
-            self.where = f"{self.source.name}, line {number}"
-            number += line.endswith("\n")
-            yield line
-
-    def documents(self, *, paragraphs: bool) -> Iterator[tuple[str, bool]]:
-        """Running text in chunks, each with whether it ends a document: the file, or with `paragraphs` each one."""
-        lines: list[str] = []
-        size = 0
-        for line in self._lines(CHUNK):
-            if "\0" in check_text(line):
-                raise BadRecord("it holds NUL bytes, as binary and UTF-16 files do; save it as UTF-8 text")
-            if paragraphs and not line.strip():
-                if lines:
-                    yield "".join(lines).removesuffix("\n"), True
-                lines = []
-                size = 0
-                continue
-            if size >= CHUNK:
-                yield "".join(lines), False
-                lines = []
-                size = 0
-            lines.append(line)
-            size += len(line)
-        if lines or not paragraphs:
-            yield "".join(lines).removesuffix("\n" * paragraphs), True
-
-    def records(self) -> Iterator[Any]:
-        """Each record, or a BadRecord in the place of a line that does not parse."""
-        if self.source.format == "jsonl":
-            yield from self._json_lines()
-            return
-        records = self._json() if self.source.format == "json" else self._parquet()
-        for number in count(1):
-            self.where = f"{self.source.name}, record {number}"
-            try:
-                yield next(records)
-            except StopIteration:
-                return
-
-    def _json_lines(self) -> Iterator[Any]:
-        for line in self._lines(MAX_RECORD + 1):
-            if len(line) > MAX_RECORD:
-                raise WaggleError(
-                    f"{self.where} is over {MAX_RECORD >> 20} Mi characters. Put one record on each line."
-                )
-            try:
-                if line.strip():
-                    yield json.loads(line)
-            except (ValueError, RecursionError) as error:
-                yield BadRecord(f"it is not JSON ({str(error).replace('line 1 ', '')})")
-
-    def _json(self) -> Iterator[Any]:
-        """The items of a list, or else each top-level value."""
-        pending = 0  # characters that have been read since the last record ended
-
-        def read(size: int) -> bytes:
-            """The parser starts a long string again with each piece that it is given, so the pieces grow."""
-            nonlocal pending
-            if pending > MAX_RECORD:
-                raise WaggleError(
-                    f"{self.where} is over {MAX_RECORD >> 20} Mi characters. "
-                    "Make the file one list of smaller records, with no object around the list."
-                )
-            text = self._text.read(size and max(size, min(pending // 4, 1 << 20)))
-            pending += len(text)
-            return text.encode()
-
-        events = _shallow(ijson.basic_parse(SimpleNamespace(read=read), multiple_values=True))
-        first = next(events)
-        for record in ijson.items(ijson.parse(chain([first], events)), "item" if first[0] == "start_array" else ""):
-            pending = 0
-            yield record
-
-    def _parquet(self) -> Iterator[Any]:
-        import pyarrow.parquet
-
-        for batch in pyarrow.parquet.ParquetFile(self._file, buffer_size=1 << 20, pre_buffer=False).iter_batches(256):
-            yield from batch.to_pylist()
-
-    @contextmanager
-    def failures(self) -> Iterator[None]:
-        """Name this reader's place in any failure to read on."""
-        with hub_errors(f"read {self.source.name}") if self.source.name.startswith(HUB) else nullcontext():
-            try:
-                yield
-            except (BadRecord, ijson.JSONError, ValueError, EOFError, OSError, zlib.error) as error:
-                cause = str(error).strip().partition("\n")[0].rstrip(".")
-                raise WaggleError(f"{self.where}: {cause}. Correct the file, or leave it out.") from error
-
-
-def check_text(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise BadRecord("it is not UTF-8 text; save it as UTF-8") from error
-    return text

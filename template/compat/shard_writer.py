@@ -1,6 +1,5 @@
-"""Shuffling rows across a whole corpus in bounded memory, and writing them as shards."""
+"""The shuffle of 0.1.0, which takes one row at a time."""
 
-import errno
 import hashlib
 import sqlite3
 from collections import Counter
@@ -13,30 +12,12 @@ from typing import Any, Self
 import numpy as np
 
 from template.data.dataset import INDEX_FILE, SHARD_FOLDER
+from template.data.shards import HELD_OUT_ROWS as HELD_OUT_ROWS
+from template.data.shards import SHARD_ROWS as SHARD_ROWS
+from template.data.shards import SHARD_TOKENS as SHARD_TOKENS
 from template.data.shards import Row, encode_shard
-from template.errors import Setback
 from template.files import new_folder
 from template.protocol import Blob, DataIndex, Shard, digest_of
-
-WORKING_BYTES = 10  # for each token: its place in the scratch table, and in a shard
-SHARD_ROWS = 256  # at most
-SHARD_TOKENS = 1 << 19  # at most
-HELD_OUT_ROWS = 2048  # at most, when they are split off the training input
-
-
-@contextmanager
-def _needing_room(out: Path) -> Iterator[None]:
-    """A full disk may pass, so it is a Setback."""
-    try:
-        yield
-    except (OSError, sqlite3.OperationalError) as error:
-        if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        cause = error.strerror if isinstance(error, OSError) else error
-        raise Setback(
-            f"Could not write {out}: {cause}. It takes about {WORKING_BYTES} bytes a token while it is made. "
-            "Free some space, or name a folder on another disk."
-        ) from error
 
 
 class ShardWriter:
@@ -50,7 +31,7 @@ class ShardWriter:
     @classmethod
     @contextmanager
     def open(cls, out: Path) -> Iterator[Self]:
-        with _needing_room(out), new_folder(out) as folder:
+        with new_folder(out) as folder:
             with closing(sqlite3.connect(folder / "rows.sqlite")) as table:
                 table.executescript(
                     "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;"

@@ -1,0 +1,108 @@
+"""Folders and files that are on this machine, in S3 or on the Hub."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import IO
+
+from botocore.exceptions import BotoCoreError, NoCredentialsError
+from upath import UPath
+
+from template.data.hub import hub_errors
+from template.errors import Setback, WaggleError, first_line
+from template.files import replacing
+
+HUB = "hf://"
+S3 = "s3://"
+S3_CURE = "Check the name, and AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL"
+READ_AHEAD = 4 << 20  # bytes
+
+Place = Path | UPath
+Name = str | os.PathLike[str] | UPath
+
+
+def place(name: Name) -> Place:
+    if isinstance(name, UPath):
+        return name
+    text = os.fspath(name)
+    if text.startswith(S3):
+        return UPath(text, use_listings_cache=False)  # other processes write there too
+    if text.startswith(HUB):
+        return UPath(text)
+    if "://" in text and not Path(text).exists():
+        raise WaggleError(f"{text.partition('://')[0]}:// is not supported. Name a path, s3://… or hf://datasets/….")
+    return Path(text)
+
+
+def reading(file: Place, *, ahead: bool = True) -> IO[bytes]:
+    """Without `ahead`, a remote file fetches just the bytes that are asked for."""
+    if isinstance(file, Path):
+        return file.open("rb")
+    return file.open("rb", block_size=READ_AHEAD, cache_type="readahead" if ahead else "none")
+
+
+@contextmanager
+def writing(file: Place) -> Iterator[IO[bytes]]:
+    """No reader sees part of it while it is written."""
+    with replacing(file) if isinstance(file, Path) else nullcontext(file) as target, target.open("wb") as opened:
+        yield opened
+
+
+def write(file: Place, data: bytes) -> None:
+    with writing(file) as opened:
+        opened.write(data)
+
+
+def copy(source: Place, target: Place) -> None:
+    """For a file that never changes. Within one disk it takes no room."""
+    if isinstance(source, Path) and isinstance(target, Path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):  # as on another disk
+            return target.hardlink_to(source)
+    return write(target, source.read_bytes())
+
+
+def names_in(folder: Place) -> set[str]:
+    return {each.name for each in folder.iterdir()} if folder.is_dir() else set()
+
+
+def remove(folder: Place) -> None:
+    if isinstance(folder, Path):
+        shutil.rmtree(folder, ignore_errors=True)
+    elif folder.exists():
+        folder.fs.rm(folder.path, recursive=True)
+
+
+@contextmanager
+def _s3_errors(doing: str) -> Iterator[None]:
+    """The server's own words are left out: they can quote the key."""
+    try:
+        yield
+    except (NoCredentialsError, PermissionError, FileNotFoundError) as error:
+        cause = "it does not exist" if isinstance(error, FileNotFoundError) else "no key was given, or it was refused"
+        raise WaggleError(f"Could not {doing}: {cause}. {S3_CURE}.") from error
+    except BotoCoreError as error:
+        raise Setback(f"Could not {doing}: {first_line(error)}. {S3_CURE}.") from error
+
+
+@contextmanager
+def reaching(name: object, verb: str) -> Iterator[None]:
+    """Say what a failure to reach a remote place means."""
+    errors = {HUB: hub_errors, S3: _s3_errors}.get(str(name)[: len(HUB)])
+    with errors(f"{verb} {name}") if errors else nullcontext():
+        yield
+
+
+@contextmanager
+def needing_room(out: object, need: str) -> Iterator[None]:
+    """A full disk may pass, so it is a Setback."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        cure = "Free some space, or name a folder on another disk"
+        raise Setback(f"Could not write {out}: {error.strerror}. It takes {need}. {cure}.") from error

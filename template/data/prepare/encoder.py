@@ -1,0 +1,90 @@
+"""A job's tokenizer, as its workers get it."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+from template.data.places import Place, write
+from template.data.prepare.examples import Message
+from template.data.prepare.rows import Vocabulary
+from template.data.tokenizers import Pretrained, Tokenizer, load_folder
+from template.errors import WaggleError
+from template.protocol import digest_of
+
+BACKEND_FILE = "backend"
+TEMPLATES_TODAY = date(2025, 1, 1)  # some write the day's date, which would change the digest from day to day
+# Arguments of `apply_chat_template` itself. A record must not set them, and least of all bring a template of its own.
+RESERVED = {
+    *("self", "conversation", "conversations", "messages", "chat_template", "add_generation_prompt"),
+    *("continue_final_message", "tokenize", "padding", "truncation", "max_length", "return_tensors"),
+    *("return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs"),
+}
+
+
+@lru_cache(maxsize=1)
+def _backend(folder: Place) -> Any:
+    """It loads in a tenth of the time that importing transformers takes."""
+    import tokenizers
+
+    backend = tokenizers.Tokenizer.from_buffer((folder / BACKEND_FILE).read_bytes())
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+@lru_cache(maxsize=1)
+def _whole(folder: Place, files: tuple[str, ...]) -> Any:
+    with tempfile.TemporaryDirectory() as here:
+        for name in files:
+            Path(here, name).write_bytes((folder / name).read_bytes())
+        return load_folder(Path(here))
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Small enough to send with each task. A worker loads it once, from the job's scratch folder."""
+
+    name: str
+    folder: Place  # named for what it holds
+    files: tuple[str, ...]  # none for `bytes`
+    has_backend: bool
+    has_template: bool
+    bos: tuple[int, ...]
+    eos: int
+
+    @classmethod
+    def stored(cls, tokenizer: Tokenizer, files: Mapping[str, bytes], scratch: Place) -> Self:
+        loaded = tokenizer.loaded if isinstance(tokenizer, Pretrained) else None
+        backend = None if getattr(loaded, "split_special_tokens", False) else getattr(loaded, "backend_tokenizer", None)
+        stored = {**files, BACKEND_FILE: backend.to_str().encode()} if backend else files
+        folder = scratch / f"tokenizer-{digest_of(repr([digest_of(data) for data in stored.values()]).encode())}"
+        for name, data in stored.items():
+            write(folder / name, data)
+        has_template = bool(getattr(loaded, "chat_template", None))
+        return cls(tokenizer.name, folder, tuple(files), bool(backend), has_template, (*tokenizer.bos,), tokenizer.eos)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._encode, list(self.bos), self.eos)
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        if self.has_backend:
+            return [each.ids for each in _backend(self.folder).encode_batch_fast(texts, add_special_tokens=False)]
+        if self.files:
+            whole = _whole(self.folder, self.files)
+            return [whole.encode(text, add_special_tokens=False, verbose=False) for text in texts]
+        return [list(text.encode()) for text in texts]
+
+    def render(self, messages: Sequence[Message], then_prompt: bool, extras: dict[str, Any]) -> str:
+        if not self.has_template:
+            raise WaggleError(
+                f"The tokenizer {self.name} has no chat template. Pass --tokenizer with a chat model's name, "
+                "or name the fields in --template."
+            )
+        variables = {"strftime_now": TEMPLATES_TODAY.strftime} | {k: v for k, v in extras.items() if k not in RESERVED}
+        whole = _whole(self.folder, self.files)
+        return str(whole.apply_chat_template(messages, tokenize=False, add_generation_prompt=then_prompt, **variables))

@@ -1,0 +1,188 @@
+"""Cutting the input into pieces, each of which one worker tokenizes. The cuts change no byte of the data."""
+
+import json
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from io import TextIOWrapper
+from itertools import chain, count
+
+import pyarrow
+
+from template.data.places import Place, reaching, reading, writing
+from template.data.prepare import tables
+from template.data.prepare.examples import KINDS, Broken, Example
+from template.data.prepare.formats import DEFAULT_ENCODING
+from template.data.prepare.reader import Reader
+from template.data.prepare.shapes import Shaper
+from template.data.prepare.sources import Source
+from template.data.prepare.stages import Job, Stages, key_of
+from template.errors import WaggleError
+
+LEAST_PIECE = 4 << 20  # bytes of input
+MOST_PIECE = 1 << 30
+PIECES = 1024  # about so many, within those limits
+COARSEST_GROUP = 4  # pieces' worth in one row group of Parquet, beyond which the file is unpacked
+
+Where = Callable[[], str]  # the file and line of the example that came with it, until the next is taken
+
+
+def refusal(where: str, broken: Broken) -> WaggleError:
+    return WaggleError(f"{where}: {broken.reason}. Correct it, or pass --skip-bad.")
+
+
+def _terms(source: Source) -> tuple[object, ...]:
+    return source.identity, source.size, source.stamp, source.format, source.given_format, source.encoding
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A file, or a span of one that a Reader can go straight to."""
+
+    source: Source
+    size: int
+    span: range | None = None
+
+    @property
+    def terms(self) -> object:
+        return _terms(self.source), self.span
+
+    def examples(self, shaper: Shaper) -> Iterator[tuple[Example, Where]]:
+        with reaching(self.source.name, "read"):
+            raw = self.source.open()
+        with raw:
+            reader = Reader(self.source, raw, self.span)
+            for example in shaper.examples(reader):
+                yield example, lambda: reader.where
+
+
+@dataclass(frozen=True)
+class Unpacked:
+    """Examples from a large file that can be read only from its start. They wait in the scratch folder."""
+
+    file: Place
+    size: int  # its share of that file
+
+    @property
+    def terms(self) -> object:
+        return self.file.name
+
+    def examples(self, shaper: Shaper) -> Iterator[tuple[Example, Where]]:
+        with reading(self.file) as raw:
+            for line in TextIOWrapper(pyarrow.CompressedInputStream(raw, "zstd"), "ascii"):
+                kind, fields, where = json.loads(line)
+                yield KINDS[kind](**fields), where.__str__
+
+
+Piece = Sequence[Stretch | Unpacked]
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """How a large file is cut: at these row groups, or into so many unpacked files."""
+
+    groups: list[int]
+    files: int = 0
+
+
+@dataclass(frozen=True)
+class Cutting(Job[Cuts]):
+    """Makes one large file ready for several workers."""
+
+    RESULT = Cuts
+    source: Source
+    shaper: Shaper
+    piece_bytes: int
+    skip_bad: bool
+    scratch: Place
+
+    @property
+    def key(self) -> str:
+        return key_of("cut", _terms(self.source), self.shaper, self.piece_bytes)
+
+    @property
+    def weight(self) -> int:
+        return self.source.size
+
+    def _file(self, number: int) -> Place:
+        return self.scratch / "unpacked" / f"{self.key}-{number}"
+
+    def _group_cuts(self) -> list[int]:
+        """None unless it is Parquet with row groups that are small enough."""
+        if self.source.format != "parquet" or self.source.packed:
+            return []
+        with self.source.open() as raw, Reader(self.source, raw).failures():
+            groups = len(tables.row_groups(raw))
+        if groups * COARSEST_GROUP * self.piece_bytes < self.source.size:
+            return []
+        return [*range(0, groups, max(1, groups * self.piece_bytes // self.source.size)), groups]
+
+    def _lines(self) -> Iterator[bytes]:
+        for example, where in Stretch(self.source, self.source.size).examples(self.shaper):
+            if isinstance(example, Broken) and not self.skip_bad:
+                raise refusal(where(), example)
+            yield f"{json.dumps([type(example).__name__, vars(example), where()])}\n".encode()
+
+    def run(self) -> Cuts:
+        if groups := self._group_cuts():
+            return Cuts(groups)
+        lines = self._lines()
+        for number in count():
+            if (first := next(lines, None)) is None:
+                return Cuts([], number)
+            with writing(self._file(number)) as raw, pyarrow.CompressedOutputStream(raw, "zstd") as file:
+                size = 0
+                for line in chain([first], lines):
+                    if (size := size + file.write(line)) >= self.piece_bytes:
+                        break
+        raise AssertionError
+
+    def pieces(self, cuts: Cuts) -> list[Piece]:
+        size = self.source.size
+        if spans := list(map(range, cuts.groups, cuts.groups[1:])):
+            return [[Stretch(self.source, size * len(span) // cuts.groups[-1], span)] for span in spans]
+        return [[Unpacked(self._file(number), size // cuts.files)] for number in range(cuts.files)]
+
+
+def piece_bytes_for(sources: Iterable[Source]) -> int:
+    """A power of two, so that it seldom changes when a file is corrected or left out."""
+    wanted = sum(source.size for source in sources) // PIECES
+    return min(MOST_PIECE, max(LEAST_PIECE, 1 << wanted.bit_length()))
+
+
+def _has_lines(source: Source) -> bool:
+    return source.format == "jsonl" and not source.packed and source.encoding == DEFAULT_ENCODING
+
+
+def _ends_a_piece(source: Source, gathered: int, piece_bytes: int) -> bool:
+    """Some names always do. So a change to one small file moves the cuts only as far as the next of those."""
+    by_its_name = zlib.crc32(source.identity.encode(errors="replace")) < (source.size << 32) // (4 * piece_bytes)
+    return gathered >= piece_bytes or (by_its_name and 4 * gathered >= piece_bytes)
+
+
+def cut(
+    sources: Sequence[Source], shaper: Shaper, piece_bytes: int, skip_bad: bool, stages: Stages, scratch: Place
+) -> list[Piece]:
+    """Small files go together, and large ones are cut."""
+    large = [source for source in sources if source.size > piece_bytes and not _has_lines(source)]
+    jobs = [Cutting(source, shaper, piece_bytes, skip_bad, scratch) for source in large]
+    results = stages.run("Unpacking", jobs, sum(job.weight for job in jobs), scratch) if jobs else []
+    ready = iter([job.pieces(cuts) for job, cuts in zip(jobs, results, strict=True)])
+    pieces: list[Piece] = []
+    small: list[Stretch] = []
+    gathered = 0
+    for source in sources:
+        is_small = source.size <= piece_bytes
+        if is_small:
+            small.append(Stretch(source, source.size))
+            gathered += source.size
+        if small and (not is_small or _ends_a_piece(source, gathered, piece_bytes)):
+            pieces.append(small)
+            small = []
+            gathered = 0
+        if not is_small and _has_lines(source):
+            spans = (range(at, min(source.size, at + piece_bytes)) for at in range(0, source.size, piece_bytes))
+            pieces += [[Stretch(source, len(span), span)] for span in spans]
+        elif not is_small:
+            pieces += next(ready)
+    return [*pieces, small] if small else pieces

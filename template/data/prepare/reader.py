@@ -1,0 +1,240 @@
+"""Streaming text and records out of one file, or out of a stretch of it."""
+
+import io
+import json
+import lzma
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain, count
+from types import SimpleNamespace
+from typing import IO, Any
+
+import ijson
+import pyarrow
+
+from template.data.places import reaching
+from template.data.prepare import limits, tables
+from template.data.prepare.formats import (
+    DECOMPRESSORS,
+    HEAD_BYTES,
+    TEXT,
+    compression_of,
+    misnamed,
+    not_columnar,
+)
+from template.data.prepare.limits import BadRecord, check_text, record_limit
+from template.data.prepare.sources import Source
+from template.errors import WaggleError, first_line
+
+CHUNK = 1 << 16  # characters of running text that are tokenized at a time
+NESTING = {"start_array": 1, "start_map": 1, "end_array": -1, "end_map": -1}
+UNREADABLE = (
+    *(BadRecord, ValueError, EOFError, OSError),
+    *(ijson.JSONError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pyarrow.ArrowException),
+)
+
+
+def _shallow(events: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """The parser keeps a path for each level, so its memory grows as the square of the depth."""
+    depth = 0
+    for event in events:
+        depth += NESTING.get(event[0], 0)
+        if depth > limits.MAX_DEPTH:
+            raise BadRecord(f"it is nested over {limits.MAX_DEPTH} deep")
+        yield event
+
+
+def _line_start(raw: IO[bytes], at: int) -> int:
+    """The first at or after that byte."""
+    raw.seek(max(0, at - 1))
+    while at and (block := raw.read(CHUNK)):
+        if (end := block.find(b"\n")) >= 0:
+            return raw.tell() - len(block) + end + 1
+    return raw.tell()
+
+
+class _Window(io.RawIOBase):
+    """The next `size` bytes of a file, which stays open."""
+
+    def __init__(self, file: Any, size: int = 1 << 62) -> None:
+        self._file = file
+        self._left = size
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.read(min(len(buffer), self._left))
+        buffer[: len(data)] = data
+        self._left -= len(data)
+        return len(data)
+
+
+class Reader:
+    """Reads one source, and knows where it is.
+
+    With a `span` it reads only those row groups of Parquet, or the lines of JSONL that start within those bytes.
+    """
+
+    def __init__(self, source: Source, raw: IO[bytes], span: range | None = None) -> None:
+        self.source = source
+        self._raw = raw
+        self._span = span
+        self._unit = "line"
+        self._number = 0  # within the span
+
+    @property
+    def where(self) -> str:
+        """Within a span of JSONL it counts the lines before, which takes a while."""
+        if not self._number:
+            return self.source.name
+        return f"{self.source.name}, {self._unit} {self._before_the_span() + self._number}"
+
+    def _before_the_span(self) -> int:
+        if not self._span:
+            return 0
+        with self.source.open() as raw:
+            if self.source.format == "parquet":
+                return sum(tables.row_groups(raw)[: self._span.start])
+            start = _line_start(raw, self._span.start)
+            raw.seek(0)
+            return sum(block.count(b"\n") for block in iter(partial(_Window(raw, start).read, 1 << 20), b""))
+
+    def _bytes(self) -> io.BufferedReader:
+        if self._span:
+            stop = _line_start(self._raw, self._span.stop)
+            self._raw.seek(start := _line_start(self._raw, self._span.start))
+            return io.BufferedReader(_Window(self._raw, stop - start), CHUNK)
+        ending = compression_of(self.source.name)
+        return io.BufferedReader(_Window(DECOMPRESSORS[ending](self._raw) if ending else self._raw), CHUNK)
+
+    def _text(self) -> io.TextIOWrapper:
+        source = self.source
+        file = self._bytes()
+        if not (self._span and self._span.start):
+            guessed = source.format == TEXT and source.given_format is None
+            if cause := misnamed(file.peek()[:HEAD_BYTES], source.name, source.encoding, taken_for_text=guessed):
+                raise BadRecord(cause)
+        # Bytes that do not decode stay in, so that their line can be named.
+        return io.TextIOWrapper(file, encoding=source.encoding, errors="surrogateescape")
+
+    def _lines(self, limit: int) -> Iterator[str]:
+        """Lines of at most `limit` characters."""
+        text = self._text()
+        number = 1
+        while line := text.readline(limit):
+            self._number = number
+            number += line.endswith("\n")
+            yield line
+
+    def _whole_lines(self) -> Iterator[str]:
+        for line in self._lines(limits.MAX_RECORD + 1):
+            if len(line) > limits.MAX_RECORD:
+                raise WaggleError(f"{self.where} is over {record_limit()}. Put one record on each line.")
+            yield line
+
+    def documents(self, *, paragraphs: bool) -> Iterator[tuple[str, bool]]:
+        """Running text in chunks, each with whether it ends a document: the file, or with `paragraphs` each one."""
+        lines: list[str] = []
+        size = 0
+        for line in self._lines(CHUNK):
+            if "\0" in check_text(line):
+                raise BadRecord("it holds NUL bytes, as binary and UTF-16 files do; save it as UTF-8 text")
+            if paragraphs and not line.strip():
+                if lines:
+                    yield "".join(lines).removesuffix("\n"), True
+                lines = []
+                size = 0
+                continue
+            if size >= CHUNK:
+                yield "".join(lines), False
+                lines = []
+                size = 0
+            lines.append(line)
+            size += len(line)
+        if lines or not paragraphs:
+            yield "".join(lines).removesuffix("\n" * paragraphs), True
+
+    def records(self) -> Iterator[Any]:
+        """Each record, or a BadRecord in the place of one that does not parse."""
+        if self.source.format == "jsonl":
+            return self._json_lines()
+        if self.source.format in ("csv", "tsv"):
+            return tables.table_records(self._whole_lines(), tabs=self.source.format == "tsv")
+        return self._numbered(self._json() if self.source.format == "json" else self._columnar())
+
+    def _numbered(self, records: Iterator[Any]) -> Iterator[Any]:
+        self._unit = "record"
+        for number in count(1):
+            self._number = number
+            try:
+                yield next(records)
+            except StopIteration:
+                return
+
+    def _json_lines(self) -> Iterator[Any]:
+        for line in self._whole_lines():
+            try:
+                if not line.isspace():
+                    yield json.loads(line.removeprefix("\ufeff"))  # where files were joined
+            except (ValueError, RecursionError) as error:
+                yield BadRecord(f"it is not JSON ({str(error).replace('line 1 ', '')})")
+
+    def _json(self) -> Iterator[Any]:
+        """The items of a list, or else each top-level value."""
+        file = self._text()
+        pending = 0  # characters that have been read since the last record ended
+
+        def read(size: int) -> bytes:
+            """The parser starts a long string again with each piece that it is given, so the pieces grow."""
+            nonlocal pending
+            if pending > limits.MAX_RECORD:
+                raise WaggleError(
+                    f"{self.where} is over {record_limit()}. "
+                    "Make the file one list of smaller records, with no object around the list."
+                )
+            text = file.read(size and max(size, min(pending // 4, 1 << 20)))
+            pending += len(text)
+            return check_text(text).encode()
+
+        events = _shallow(ijson.basic_parse(SimpleNamespace(read=read), multiple_values=True))
+        first = next(events)
+        for record in ijson.items(ijson.parse(chain([first], events)), "item" if first[0] == "start_array" else ""):
+            pending = 0
+            yield record
+
+    @contextmanager
+    def _seekable(self) -> Iterator[IO[bytes]]:
+        if not self.source.packed:
+            yield self._raw
+            return
+        with tempfile.TemporaryFile() as unpacked:
+            shutil.copyfileobj(self._bytes(), unpacked)
+            unpacked.seek(0)
+            yield unpacked
+
+    def _columnar(self) -> Iterator[Any]:
+        with self._seekable() as file:
+            head = file.read(HEAD_BYTES)
+            if cause := not_columnar(head, self.source.format):
+                self._number = 0
+                raise BadRecord(cause)
+            file.seek(0)
+            parquet = self.source.format == "parquet"
+            yield from tables.parquet_records(file, self._span) if parquet else tables.arrow_records(file, head)
+
+    @contextmanager
+    def failures(self) -> Iterator[None]:
+        """Name this reader's place in any failure to read on."""
+        with reaching(self.source.name, "read"):
+            try:
+                yield
+            except UNREADABLE as error:
+                raise WaggleError(
+                    f"{self.where}: {first_line(error).rstrip('.')}. Correct the file, or leave it out."
+                ) from error

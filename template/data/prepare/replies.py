@@ -1,0 +1,151 @@
+"""Finding each reply of a chat in what its template writes. Few templates mark them."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any
+
+import jinja2
+
+from template.data.prepare.examples import Chat, Message
+from template.data.prepare.limits import BadRecord
+from template.data.prepare.records import Segment, find
+from template.errors import first_line
+
+MARK = "WaggleMarkQ7xZ"  # put into a message to see where the template writes it
+UNFOUND = "replies that the chat template does not write"
+TEMPLATE_FAULTS = (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError)
+_HALF_A_TAG = re.compile(r"[<\[][^<>\[\]]*\Z")
+
+Render = Callable[[Sequence[Message], bool, dict[str, Any]], str]  # messages, whether a prompt follows, and extras
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """A chat's rows, and each kind of thing in it that they lack."""
+
+    rows: list[list[Segment]]
+    left_out: list[str]
+
+
+class _Turns:
+    """One chat under one template."""
+
+    def __init__(self, chat: Chat, render: Render) -> None:
+        self._messages = chat.messages
+        self._text = lambda messages, then_prompt=False: render(messages, then_prompt, chat.extras)
+
+    def at(self, place: int) -> tuple[str, str] | None:
+        """The prompt that the model would really see, and the reply that follows it."""
+        answered = self._text(self._messages[: place + 1])
+        if not place:
+            return self._greeting(answered)
+        prompt = self._text(self._messages[:place], True)
+        if answered.startswith(prompt):
+            return prompt, answered[len(prompt) :]
+        return self._spliced(place, prompt, answered)
+
+    def _greeting(self, answered: str) -> tuple[str, str] | None:
+        first = self._messages[0]
+        before, found, _ = self._text([first | {"content": MARK + first["content"]}]).partition(MARK)
+        return (before, answered[len(before) :]) if found and answered.startswith(before) else None
+
+    def _spliced(self, place: int, prompt: str, answered: str) -> tuple[str, str] | None:
+        """The template writes the history in another way once there is a reply, or its prompt opens a thought.
+
+        So the two are compared only from the end of the last message before the reply.
+        """
+        reply = self._messages[place]
+        marked = [each | {"content": each["content"] and each["content"] + MARK} for each in self._messages[:place]]
+        _, in_prompt, asking = self._text(marked, True).rpartition(MARK)
+        _, in_answered, answering = self._text([*marked, reply]).rpartition(MARK)
+        if not (in_prompt and in_answered and prompt.endswith(asking) and answered.endswith(answering)):
+            return None
+        shared = _HALF_A_TAG.sub("", commonprefix([asking, answering]))  # noqa: RUF071 - they are not paths
+        opened = asking[len(shared) :]
+        content = reply["content"].lstrip()
+        if opened.strip() and content.startswith(opened.strip()) and not reply.get("tool_calls"):
+            closing = self._text([*self._messages[:place], reply | {"content": MARK}]).rpartition(MARK)[2]
+            return prompt, content.removeprefix(opened.strip()).lstrip() + closing
+        return prompt.removesuffix(opened), answering[len(shared) :]
+
+
+def _shows(text: str, value: Any) -> bool:
+    """A template may trim it, or write it as JSON."""
+    wanted = str(value or "").strip()
+    return wanted in text or any(json.dumps(wanted, ensure_ascii=kind)[1:-1] in text for kind in (False, True))
+
+
+def _lacks_calls(message: Message, reply: str) -> bool:
+    return not all(_shows(reply, call["function"].get("name")) for call in message.get("tool_calls", ()))
+
+
+def _lost_from_reply(message: Message, prompt: str, reply: str) -> Iterator[str]:
+    if _lacks_calls(message, reply):
+        yield "tool calls that the chat template does not write"
+    if not _shows(reply, message.get("reasoning_content")):
+        yield "replies' reasoning that the chat template does not write"
+    if not all(_shows(prompt + reply, line) for line in message["content"].splitlines()[:2]):
+        yield "replies whose start the chat template cuts off"
+
+
+def _lost_from_prompt(chat: Chat, place: int, prompt: str) -> Iterator[str]:
+    for message in chat.messages[:place]:
+        if message["role"] != "assistant" and not _shows(prompt, message["content"]):
+            role = message["role"] if message["role"] in ("system", "user", "tool") else "other"
+            yield f"{role} messages that the chat template does not write"
+    tools = chat.extras.get("tools", ())
+    declared = prompt.partition(chat.messages[chat.replies[0]]["content"] or MARK)[0]
+    if not all(_shows(declared, find(tool, "function.name") or find(tool, "name")) for tool in tools):
+        yield "lists of tools that the chat template does not write"
+    if not all(_shows(prompt, find(document, "text")) for document in chat.extras.get("documents", ())):
+        yield "lists of documents that the chat template does not write"
+
+
+def _rendered(chat: Chat, render: Render) -> Rendered:
+    turns = _Turns(chat, render)
+    rows: list[list[Segment]] = []
+    left_out: list[str] = []
+    text = ""  # of the last row
+    for place in chat.replies:
+        message = chat.messages[place]
+        if (turn := turns.at(place)) is None or not turn[1]:
+            left_out.append(UNFOUND)
+            continue
+        prompt, reply = turn
+        left_out += _lost_from_reply(message, prompt, reply)
+        if place == chat.replies[-1]:
+            left_out += _lost_from_prompt(chat, place, prompt)
+        if _lacks_calls(message, reply) and not message["content"].strip():
+            continue  # it would teach the model to say nothing
+        if not (rows and prompt.startswith(text)):
+            rows.append([])
+            text = ""
+        rows[-1] += [(prompt[len(text) :], False), (reply, True)]
+        text = prompt + reply
+    return Rendered(rows, left_out)
+
+
+def _with_arguments_as_text(chat: Chat) -> Chat:
+    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = json.dumps(call["function"].get("arguments", {}), ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    messages = [
+        message | {"tool_calls": list(map(as_text, message["tool_calls"]))} if "tool_calls" in message else message
+        for message in chat.messages
+    ]
+    return Chat(messages, chat.replies, chat.extras)
+
+
+def rendered(chat: Chat, render: Render) -> Rendered:
+    """Replies share a row for as long as the template leaves the history as it was. Raises BadRecord."""
+    try:
+        try:
+            return _rendered(chat, render)
+        except TypeError:  # a few templates join a call's arguments to other text
+            return _rendered(_with_arguments_as_text(chat), render)
+    except TEMPLATE_FAULTS as error:
+        raise BadRecord(f"the chat template refuses its messages: {first_line(error)}") from error
