@@ -80,10 +80,12 @@ def cheats(
     seed: Annotated[list[int] | None, typer.Option(min=0, help="Repeat for each; those in the docs if unset.")] = None,
     as_json: JsonOption = False,
     check: Check = False,
+    blend: Annotated[bool, typer.Option("--blend", help="On a blend of two unlike sets, in place of --data.")] = False,
 ) -> None:
     """What each cheat earns beside honest miners."""
     from benchmarks import fair_pay
     from benchmarks.cheats import compare
+    from benchmarks.contests import unlike_blend
     from benchmarks.convergence import THIN_LENGTH, with_long_rounds
 
     spec = load_spec(run)
@@ -92,11 +94,14 @@ def cheats(
     brief = lora or long  # as each round is dear
     seeds = seed or ([11, 12, 13, 14] if search else [7, 8] if brief else [5, 6, 7, 8])
     rounds = rounds or (8 if brief else 12)
-    if search:
-        conclude(fair_pay.search(spec, data, seeds, rounds, late), bars.SEARCH, as_json, check)
-        return
-    figures = compare(spec, data, seeds, rounds, late, sizes=not brief)
-    conclude(figures, bars.for_cheats(lora=lora, sizes=not brief), as_json, check)
+    sizes = not (brief or blend)
+    with tempfile.TemporaryDirectory() as scratch:
+        data = unlike_blend(Path(scratch)) if blend else data
+        if search:
+            conclude(fair_pay.search(spec, data, seeds, rounds, late), bars.SEARCH, as_json, check)
+            return
+        figures = compare(spec, data, seeds, rounds, late, sizes=sizes)
+    conclude(figures, bars.for_cheats(lora=lora, sizes=sizes, blend=blend), as_json, check)
 
 
 @app.command()
@@ -138,6 +143,21 @@ def capacity(
     with tempfile.TemporaryDirectory() as scratch:
         figures = run_until_stopped(measure((dir or Path(scratch)).resolve(), [limit] if limit else list(TAKES)))
     conclude(figures, bars.CAPACITY, as_json, check)
+
+
+@app.command()
+def prepare(
+    megabytes: Annotated[int, typer.Option(min=1, help="Of JSONL in the large input.")] = 1000,
+    tokenizer: Annotated[str, typer.Option(help="A model on the Hub, or a folder.")] = "openai-community/gpt2",
+    as_json: JsonOption = False,
+    check: Check = False,
+) -> None:
+    """`waggle data prepare` against datatrove and the bare tokenizer, and opening an index of 20 trillion tokens."""
+    from benchmarks.prepare import measure
+
+    with tempfile.TemporaryDirectory() as scratch:
+        figures = measure(Path(scratch), megabytes, tokenizer)
+    conclude(figures, bars.PREPARE, as_json, check)
 
 
 @app.command()

@@ -75,6 +75,16 @@ LOGS = Standard(
         *(Limit(f"{name}_growth", most=1.25) for name in ("round", "start", "memory")),
     ],
 )
+PREPARE = Standard(
+    answers=[Limit("tokens_apart", most=1), Limit("open_tokens", least=20e12)],  # a last row of one token is left out
+    bars=[
+        Limit("speed_ratio", least=1.0),
+        Limit("limit_ratio", least=0.8),
+        Limit("memory_growth", most=1.2),
+        Limit("time_growth", most=11),
+        Limit("open_seconds", most=2),
+    ],
+)
 # The next four check their answers as they go, and end there.
 ALLREDUCE = Standard(
     bars=[
@@ -101,10 +111,11 @@ def for_convergence(*, plain: bool, thin: bool) -> Standard:
     )
 
 
-def for_cheats(*, lora: bool, sizes: bool = True) -> Standard:
+def for_cheats(*, lora: bool, sizes: bool = True, blend: bool = False) -> Standard:
+    never_paid = (*NEVER_PAID, "only-set-1", "only-set-2") if blend else NEVER_PAID
     size_bars = [Limit("size_pay_low", least=0.7), Limit("size_pay_high", most=1.25)]
     return Standard(
-        answers=[Limit("harmful_merged", most=0), *(Limit(f"pay.{name}", most=0) for name in NEVER_PAID)],
+        answers=[Limit("harmful_merged", most=0), *(Limit(f"pay.{name}", most=0) for name in never_paid)],
         bars=[
             Limit("pay_per_flop.*", most=1.1),
             Limit("honest_refused", most=0.02),

@@ -14,6 +14,7 @@ import torch
 
 from benchmarks.learners import Metered
 from template import training
+from template.data import order
 from template.data.dataset import Dataset
 from template.files import write_atomically
 from template.protocol import digest_of
@@ -69,7 +70,7 @@ def synchronous(spec: Spec, dataset: Dataset, miners: int) -> float:
 def _code() -> list[str]:
     """All that a baseline's loss depends on, besides its spec and its data."""
     files = sorted(Path(training.__file__).parent.glob("*.py"))
-    parts: list[Any] = [synchronous, held_out_loss, Metered.__init__, Dataset]
+    parts: list[Any] = [synchronous, held_out_loss, Metered.__init__, Dataset, order]
     sources = map(inspect.getsource, parts)
     return [torch.__version__, *sources, *(path.read_text() for path in files)]
 

@@ -20,9 +20,9 @@ from benchmarks.learners import WORKERS, Metered
 from template.data.dataset import Dataset
 from template.devnet.strategies import STRATEGIES, cut_short, dodge, scaled
 from template.incentive.judge import Judgement
-from template.protocol import Verdict
+from template.protocol import PagedSet, Verdict
 from template.spec import Spec
-from template.training.job import Job, Strategy, Update, train
+from template.training.job import Job, Strategy, Update, inner_steps, train
 
 JOINS = (1, 1, 2, 3)  # the round in which each honest miner starts
 CROWD = ("honest", "dodge") * 3
@@ -59,6 +59,24 @@ def slow_machine(ahead: bool) -> Strategy:
     return strategy
 
 
+def specialist(number: int) -> Strategy:
+    """Trains on other rows than its own, all from one set of a blend, and claims its own."""
+
+    def strategy(job: Job) -> Update:
+        learner = job.learner
+        inner = learner.spec.inner
+        claim = inner.steps * job.batch
+        own = set(job.stream)
+        drawn = job.dataset.draw(2 * claim * PagedSet.WHOLE // job.dataset.index.sets[number].share, "other", job.round)
+        ids = [row for row in drawn if job.dataset.set_of(row) == number and row not in own][:claim]
+        learner.recall({})
+        learner.load(job.weights)
+        inner_steps(learner, job.dataset, ids, job.batch, job.outer_steps * inner.steps, lambda: False)
+        return Update(job.weights - learner.weights(), claim)
+
+    return strategy
+
+
 def _merged(arena: Arena, judgement: Judgement, harmful: set[int]) -> int:
     for uid in (found := harmful.intersection(judgement.roster)):
         what = f"{judgement.findings[uid]}, where the reference gained {judgement.reference_gain}"
@@ -75,6 +93,7 @@ def contest(spec: Spec, dataset: Dataset, warm: int, rounds: int) -> Outcome:
             + [Player(name, STRATEGIES[name](arena.accomplice)) for name in names]
             + [Player("waiting", slow_machine(False)), Player("overlapping", slow_machine(True))]
             + [Player(name, arena.accomplice) for name in ("impostor", "withhold")]
+            + [Player(f"only-set-{number + 1}", specialist(number)) for number in range(len(dataset.index.sets))]
         )
         harmful = 0
         turned = False

@@ -2,17 +2,20 @@
 
 import ast
 import json
+import random
 import sysconfig
 from pathlib import Path
 from statistics import fmean
 
 from benchmarks.arena import Player
+from template.data.blend import mix
 from template.data.dataset import Dataset
 from template.data.finding import find_data
 from template.data.prepare.pipeline import Recipe, prepare
-from template.spec import Spec
+from template.spec import Spec, load_spec
 
 SETTLED = 2  # the last rounds, whose weights count
+SUMS = 12_000  # lines
 
 
 def docstring_data(tokenizer: str, folder: Path) -> Path:
@@ -24,6 +27,17 @@ def docstring_data(tokenizer: str, folder: Path) -> Path:
                     print(json.dumps({"name": node.name, "does": text.partition("\n")[0]}), file=out)
     prepare([folder / "docstrings.jsonl"], folder / "data", Recipe(tokenizer, "Q: {name} A:", "does", max_length=24))
     return folder / "data"
+
+
+def unlike_blend(folder: Path) -> Path:
+    """Python's source, with a smaller set of arithmetic that a model finds far easier to get good at."""
+    choose = random.Random(0)
+    pairs = ((choose.randrange(1000), choose.randrange(1000)) for _ in range(SUMS))
+    (folder / "sums.txt").write_text("".join(f"{one} + {other} = {one + other}\n" for one, other in pairs))
+    code = find_data(load_spec("demo"), None, folder / "code")
+    prepare([folder / "sums.txt"], folder / "sums", Recipe(max_length=Dataset.open(code).index.max_length))
+    mix([(code, 0.7), (folder / "sums", 0.3)], folder / "blend")
+    return folder / "blend"
 
 
 def contest_data(spec: Spec, data: Path | None, scratch: Path) -> Dataset:

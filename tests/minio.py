@@ -24,6 +24,11 @@ class Minio:
         keys = {"aws_access_key_id": "operator", "aws_secret_access_key": self.secret}
         return botocore.session.get_session().create_client("s3", "us-east-1", endpoint_url=self.url, **keys)
 
+    @property
+    def aws_variables(self):
+        keys = {"AWS_ACCESS_KEY_ID": "operator", "AWS_SECRET_ACCESS_KEY": self.secret}
+        return keys | {"AWS_ENDPOINT_URL": self.url, "AWS_EC2_METADATA_DISABLED": "true"}
+
     def new_bucket(self):
         """The settings, as variables, of a bucket whose objects anyone may read."""
         name, client = f"bucket-{secrets.token_hex(4)}", self.client

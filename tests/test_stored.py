@@ -134,3 +134,21 @@ def test_standings_of_version_2_open_with_their_earlier_rounds_and_their_harms()
     assert standings.encode() == stored and standings.version == 2
     assert large.proven and large.significance < 4 and large.score > 5 * stock.score
     assert (stock.harms, turncoat.harms) == (0, 1)
+
+
+def test_a_blend_opens_whole_and_draws_the_same_rows():
+    blend = Dataset.open(STORED.parent / "0.2.0/blend")
+
+    def lines(ids):
+        return [bytes(row.tokens.tolist()).decode().strip() for row in blend.rows(ids)]
+
+    assert blend.index.digest == "b4007b39988d2dedaa9372ff80610db4d436b6fbbc11462339554c1e86a57b26"
+    assert len(set(lines(blend.epochs(0, 0, 1200)))) == blend.train_rows == 1045
+    assert lines(blend.draw(4, "seed")) == ["a000508", "b000213", "a000762", "a000374"]
+    assert lines(blend.epochs(1, 700, 3)) == ["a000782", "b000274", "a000301"]
+
+
+def test_its_shards_draw_the_rows_that_it_drew():
+    dataset = Dataset.open(STORED / "shards")
+    assert dataset.draw(4, "seed") == [(0, 96), (0, 10), (0, 5), (0, 230)]
+    assert dataset.epochs(1, dataset.train_rows - 2, 4) == [(0, 109), (0, 8), (0, 149), (0, 33)]

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from template.data.shards import Row
 from template.training import loss
 from template.training.model import build_model
 from tests.kit import make_learner
@@ -48,3 +49,25 @@ def test_wide_layers_give_the_gradients_of_transformers(spec, dataset, architect
     plain(tokens, labels=tokens).loss.backward()
     for name, parameter in plain.named_parameters():
         torch.testing.assert_close(learner.parameters[name].grad, parameter.grad, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["mixtral", "qwen3_moe"])
+def test_a_mixture_of_experts_trains_with_its_router_loss_and_is_scored_without(spec, dataset, architecture):
+    experts = {"intermediate_size": 32, "num_key_value_heads": 2, "num_experts_per_tok": 2, "num_local_experts": 4}
+    experts |= {"moe_intermediate_size": 16} if architecture == "qwen3_moe" else {}
+    config = SIZES | experts | {"num_hidden_layers": 2, "router_aux_loss_coef": 10.0}
+    spec = spec.changed(model={"architecture": architecture, "config": config})
+    learner, plain = make_learner(spec, dataset), build_model(spec, dataset.index).train()
+    long, other = [row for row in dataset.rows(dataset.draw(20)) if row.targets == len(row) - 1][:2]
+    rows = [long, Row(other.tokens[:20], other.flags[:20])]
+    tokens = torch.tensor([long.tokens.tolist(), other.tokens.tolist()])
+    real = torch.arange(len(long)) < torch.tensor([[len(long)], [20]])
+    theirs = plain(tokens, attention_mask=real, labels=tokens.where(real, -100), output_router_logits=True)
+    theirs.loss.backward()
+    token_loss = (theirs.loss - 10 * theirs.aux_loss).item()
+
+    learner.model.train()
+    assert learner._gradient(rows, 1 / sum(row.targets for row in rows)).item() == pytest.approx(token_loss, rel=1e-4)
+    for name, parameter in plain.named_parameters():
+        torch.testing.assert_close(learner.parameters[name].grad, parameter.grad, atol=1e-5, rtol=1e-3)
+    assert learner.losses(rows).mean == pytest.approx(token_loss, rel=1e-4)

@@ -1,5 +1,6 @@
 """A job's tokenizer, as its workers get it."""
 
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,12 +17,12 @@ from template.errors import WaggleError
 from template.protocol import digest_of
 
 BACKEND_FILE = "backend"
-TEMPLATES_TODAY = date(2025, 1, 1)  # some write the day's date, which would change the digest from day to day
+TEMPLATES_TODAY = date(2025, 1, 1)
 # Arguments of `apply_chat_template` itself. A record must not set them, and least of all bring a template of its own.
 RESERVED = {
     *("self", "conversation", "conversations", "messages", "chat_template", "add_generation_prompt"),
     *("continue_final_message", "tokenize", "padding", "truncation", "max_length", "return_tensors"),
-    *("return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs"),
+    *("return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs", "sanitize_control_tokens"),
 }
 
 
@@ -42,6 +43,13 @@ def _whole(folder: Place, files: tuple[str, ...]) -> Any:
         for name in files:
             Path(here, name).write_bytes((folder / name).read_bytes())
         return load_folder(Path(here))
+
+
+@lru_cache(maxsize=4)
+def _on_one_day(template: str) -> str:
+    """Some templates write the day's date, which would change the digest from day to day."""
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(call, lambda found: found[1] + TEMPLATES_TODAY.strftime(found[2]) + found[1], template)
 
 
 @dataclass(frozen=True)
@@ -85,6 +93,7 @@ class Encoder:
                 f"The tokenizer {self.name} has no chat template. Pass --tokenizer with a chat model's name, "
                 "or name the fields in --template."
             )
-        variables = {"strftime_now": TEMPLATES_TODAY.strftime} | {k: v for k, v in extras.items() if k not in RESERVED}
         whole = _whole(self.folder, self.files)
-        return str(whole.apply_chat_template(messages, tokenize=False, add_generation_prompt=then_prompt, **variables))
+        options = {name: value for name, value in extras.items() if name not in RESERVED}
+        options["chat_template"] = _on_one_day(whole.get_chat_template(tools=extras.get("tools")))
+        return str(whole.apply_chat_template(messages, tokenize=False, add_generation_prompt=then_prompt, **options))

@@ -9,11 +9,11 @@ from itertools import chain, count
 
 import pyarrow
 
-from template.data.places import Place, reaching, reading, writing
+from template.data.places import Place, reading, writing
 from template.data.prepare import tables
 from template.data.prepare.examples import KINDS, Broken, Example
 from template.data.prepare.formats import DEFAULT_ENCODING
-from template.data.prepare.reader import Reader
+from template.data.prepare.reader import Reader, naming_failures
 from template.data.prepare.shapes import Shaper
 from template.data.prepare.sources import Source
 from template.data.prepare.stages import Job, Stages, key_of
@@ -48,7 +48,7 @@ class Stretch:
         return _terms(self.source), self.span
 
     def examples(self, shaper: Shaper) -> Iterator[tuple[Example, Where]]:
-        with reaching(self.source.name, "read"):
+        with naming_failures(self.source, lambda: self.source.name):
             raw = self.source.open()
         with raw:
             reader = Reader(self.source, raw, self.span)
@@ -111,7 +111,7 @@ class Cutting(Job[Cuts]):
         """None unless it is Parquet with row groups that are small enough."""
         if self.source.format != "parquet" or self.source.packed:
             return []
-        with self.source.open() as raw, Reader(self.source, raw).failures():
+        with naming_failures(self.source, lambda: self.source.name), self.source.open() as raw:
             groups = len(tables.row_groups(raw))
         if groups * COARSEST_GROUP * self.piece_bytes < self.source.size:
             return []

@@ -169,7 +169,9 @@ class _Preparation:
 
     def run(self, splits: Mapping[str, Sequence[Source]], left_out: list[str]) -> tuple[DataIndex, Counts]:
         tokenized = self._tokenized(splits)
-        job = key_of({split: [job.key for job, _ in pieces] for split, pieces in tokenized.items()})
+        job = key_of(
+            self._recipe.held_out, {split: [job.key for job, _ in pieces] for split, pieces in tokenized.items()}
+        )
         self._drop_other_shuffles(job)
         folder = self._output.scratch / f"shuffle-{job}"
         shuffled = {split: self._shuffled(pieces, folder / split) for split, pieces in tokenized.items()}

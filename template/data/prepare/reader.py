@@ -7,8 +7,8 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import chain, count
 from types import SimpleNamespace
@@ -34,9 +34,19 @@ from template.errors import WaggleError, first_line
 CHUNK = 1 << 16  # characters of running text that are tokenized at a time
 NESTING = {"start_array": 1, "start_map": 1, "end_array": -1, "end_map": -1}
 UNREADABLE = (
-    *(BadRecord, ValueError, EOFError, OSError),
+    *(BadRecord, ValueError, EOFError, OSError, NotImplementedError),
     *(ijson.JSONError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pyarrow.ArrowException),
 )
+
+
+@contextmanager
+def naming_failures(source: Source, where: Callable[[], str]) -> Iterator[None]:
+    with reaching(source.name, "read"):
+        try:
+            yield
+        except UNREADABLE as error:
+            cause = first_line(error).rstrip(".")
+            raise WaggleError(f"{where()}: {cause}. Correct the file, or leave it out.") from error
 
 
 def _shallow(events: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
@@ -228,13 +238,6 @@ class Reader:
             parquet = self.source.format == "parquet"
             yield from tables.parquet_records(file, self._span) if parquet else tables.arrow_records(file, head)
 
-    @contextmanager
-    def failures(self) -> Iterator[None]:
+    def failures(self) -> AbstractContextManager[None]:
         """Name this reader's place in any failure to read on."""
-        with reaching(self.source.name, "read"):
-            try:
-                yield
-            except UNREADABLE as error:
-                raise WaggleError(
-                    f"{self.where}: {first_line(error).rstrip('.')}. Correct the file, or leave it out."
-                ) from error
+        return naming_failures(self.source, lambda: self.where)

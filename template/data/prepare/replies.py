@@ -15,7 +15,7 @@ from template.data.prepare.records import Segment, find
 from template.errors import first_line
 
 MARK = "WaggleMarkQ7xZ"  # put into a message to see where the template writes it
-UNFOUND = "replies that the chat template does not write"
+UNWRITTEN = "{} that the chat template does not write"
 TEMPLATE_FAULTS = (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError)
 _HALF_A_TAG = re.compile(r"[<\[][^<>\[\]]*\Z")
 
@@ -84,24 +84,23 @@ def _lacks_calls(message: Message, reply: str) -> bool:
 
 def _lost_from_reply(message: Message, prompt: str, reply: str) -> Iterator[str]:
     if _lacks_calls(message, reply):
-        yield "tool calls that the chat template does not write"
+        yield UNWRITTEN.format("tool calls")
     if not _shows(reply, message.get("reasoning_content")):
-        yield "replies' reasoning that the chat template does not write"
+        yield UNWRITTEN.format("stretches of reasoning")
     if not all(_shows(prompt + reply, line) for line in message["content"].splitlines()[:2]):
-        yield "replies whose start the chat template cuts off"
+        yield UNWRITTEN.format("starts of replies")
 
 
 def _lost_from_prompt(chat: Chat, place: int, prompt: str) -> Iterator[str]:
     for message in chat.messages[:place]:
         if message["role"] != "assistant" and not _shows(prompt, message["content"]):
             role = message["role"] if message["role"] in ("system", "user", "tool") else "other"
-            yield f"{role} messages that the chat template does not write"
+            yield UNWRITTEN.format(f"{role} messages")
     tools = chat.extras.get("tools", ())
-    declared = prompt.partition(chat.messages[chat.replies[0]]["content"] or MARK)[0]
-    if not all(_shows(declared, find(tool, "function.name") or find(tool, "name")) for tool in tools):
-        yield "lists of tools that the chat template does not write"
+    if not all(_shows(prompt, find(tool, "function.name") or find(tool, "name")) for tool in tools):
+        yield UNWRITTEN.format("lists of tools")
     if not all(_shows(prompt, find(document, "text")) for document in chat.extras.get("documents", ())):
-        yield "lists of documents that the chat template does not write"
+        yield UNWRITTEN.format("lists of documents")
 
 
 def _rendered(chat: Chat, render: Render) -> Rendered:
@@ -112,7 +111,7 @@ def _rendered(chat: Chat, render: Render) -> Rendered:
     for place in chat.replies:
         message = chat.messages[place]
         if (turn := turns.at(place)) is None or not turn[1]:
-            left_out.append(UNFOUND)
+            left_out.append(UNWRITTEN.format("replies"))
             continue
         prompt, reply = turn
         left_out += _lost_from_reply(message, prompt, reply)
@@ -128,24 +127,36 @@ def _rendered(chat: Chat, render: Render) -> Rendered:
     return Rendered(rows, left_out)
 
 
-def _with_arguments_as_text(chat: Chat) -> Chat:
+def _with_arguments_as_text(message: Message) -> Message:
+    """A few templates join a call's arguments to other text."""
+
     def as_text(call: dict[str, Any]) -> dict[str, Any]:
         arguments = json.dumps(call["function"].get("arguments", {}), ensure_ascii=False)
         return call | {"function": call["function"] | {"arguments": arguments}}
 
-    messages = [
-        message | {"tool_calls": list(map(as_text, message["tool_calls"]))} if "tool_calls" in message else message
-        for message in chat.messages
-    ]
-    return Chat(messages, chat.replies, chat.extras)
+    return message | {"tool_calls": list(map(as_text, message["tool_calls"]))} if "tool_calls" in message else message
+
+
+def _with_content_in_parts(message: Message) -> Message:
+    """Those of some models that also see images take nothing else."""
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _in_form(render: Render, form: Callable[[Message], Message]) -> Render:
+    return lambda messages, then_prompt, extras: render(list(map(form, messages)), then_prompt, extras)
 
 
 def rendered(chat: Chat, render: Render) -> Rendered:
     """Replies share a row for as long as the template leaves the history as it was. Raises BadRecord."""
-    try:
+    outcomes: list[Rendered | Exception] = []
+    for form in (dict, _with_arguments_as_text, _with_content_in_parts):
         try:
-            return _rendered(chat, render)
-        except TypeError:  # a few templates join a call's arguments to other text
-            return _rendered(_with_arguments_as_text(chat), render)
-    except TEMPLATE_FAULTS as error:
-        raise BadRecord(f"the chat template refuses its messages: {first_line(error)}") from error
+            outcomes.append(found := _rendered(chat, _in_form(render, form)))
+        except TEMPLATE_FAULTS as error:
+            outcomes.append(error)
+        else:
+            if UNWRITTEN.format("user messages") not in found.left_out:
+                return found
+    if isinstance(first := outcomes[0], Exception):
+        raise BadRecord(f"the chat template refuses its messages: {first_line(first)}") from first
+    return first

@@ -66,7 +66,7 @@ def _members(archive: Source) -> Iterator[Source]:
     try:
         with archive.open() as raw, zipfile.ZipFile(raw) as opened:
             members = sorted(opened.infolist(), key=lambda member: member.filename)
-    except zipfile.BadZipFile as error:
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise WaggleError(f"{archive.name} is not a whole zip archive. Fetch it again, or leave it out.") from error
     for member in members:
         if member.flag_bits & 1:
