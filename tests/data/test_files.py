@@ -61,6 +61,8 @@ FORMS = {
     "named.csv": "sep=|\r\n" + table("|", quoting=csv.QUOTE_ALL),
     "joined.csv": table().replace('"Say ""é 20', 'question,answer\r\n"Say ""é 20'),
     "in.tsv": table("\t", lineterminator="\n"),
+    "typed.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "commas.tsv": table(),
     "in.csv.gz": gzip.compress(table().encode()),
     "in.jsonl.bz2": bz2.compress(JSONL),
     "in.jsonl.xz": lzma.compress(JSONL),

@@ -193,7 +193,8 @@ class Reader:
                 if not line.isspace():
                     yield json.loads(line.removeprefix("\ufeff"))  # where files were joined
             except (ValueError, RecursionError) as error:
-                yield BadRecord(f"it is not JSON ({str(error).replace('line 1 ', '')})")
+                cause = "a file that is one list ends in .json" if line.strip() == "[" else str(error)
+                yield BadRecord(f"it is not JSON ({cause.replace('line 1 ', '')})")
 
     def _json(self) -> Iterator[Any]:
         """The items of a list, or else each top-level value."""

@@ -12,20 +12,23 @@ import pyarrow.parquet
 from template.data.prepare import limits
 from template.data.prepare.limits import BadRecord
 
-DELIMITERS = ",;\t|"  # of CSV; the first wins a tie
+DELIMITERS = ",;\t|"  # the first wins a tie, unless the file is TSV
 BATCH_ROWS = 256
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # as Excel reads it
 
 
 def _rows(lines: Iterator[str], tabs: bool) -> Iterator[list[str]]:
     first = next((line for line in lines if line.strip()), "")
+    unquoted = re.sub(r'"[^"]*"', "x", first)
     if named := _SEPARATOR_LINE.fullmatch(first):
         delimiter = named[1]
     else:
-        delimiter = "\t" if tabs else max(DELIMITERS, key=re.sub(r'"[^"]*"', "", first).count)
+        delimiter = "\t" if tabs and "\t" in unquoted else max("\t" * tabs + DELIMITERS, key=unquoted.count)
         lines = chain([first], lines)
+    spaced = 0 < unquoted.count(delimiter) == unquoted.count(f"{delimiter} ")  # as when it was typed by hand
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_RECORD))
-    return (row for row in csv.reader(lines, delimiter=delimiter, strict=True) if any(map(str.strip, row)))
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    return (row for row in rows if any(map(str.strip, row)))
 
 
 def _plain(cells: list[str]) -> list[str]:
