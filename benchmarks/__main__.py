@@ -161,6 +161,31 @@ def prepare(
 
 
 @app.command()
+def dashboard(
+    rounds: Annotated[int, typer.Option(min=1)] = 10_000,
+    miners: Annotated[int, typer.Option(min=2, max=4096)] = 256,
+    as_json: JsonOption = False,
+    check: Check = False,
+) -> None:
+    """The dashboard's pages after a long run, against those after a short one."""
+    from benchmarks.dashboard import measure
+
+    with tempfile.TemporaryDirectory() as scratch:
+        figures = measure(Path(scratch), miners, rounds)
+    conclude(figures, bars.DASHBOARD, as_json, check)
+
+
+@app.command()
+def plan(dir: Keep = None, as_json: JsonOption = False, check: Check = False) -> None:
+    """What `waggle plan` says of a steady devnet, over what that devnet then does."""
+    from benchmarks.plan import measure
+
+    with tempfile.TemporaryDirectory() as scratch:
+        figures = run_until_stopped(measure((dir or Path(scratch, "devnet")).resolve()))
+    conclude(figures, bars.PLAN, as_json, check)
+
+
+@app.command()
 def allreduce(
     values: Values = 25_000_000, repeats: Repeats = 5, as_json: JsonOption = False, check: Check = False
 ) -> None:

@@ -85,6 +85,10 @@ PREPARE = Standard(
         Limit("open_seconds", most=2),
     ],
 )
+DASHBOARD = Standard(
+    bars=[Limit("draw_seconds", most=2), Limit("miner_seconds", most=1), Limit("visit_growth", most=2)]
+)
+PLAN = Standard(bars=[Limit("ratios.*", least=0.7), Limit("ratios.*", most=1.3)])
 # The next four check their answers as they go, and end there.
 ALLREDUCE = Standard(
     bars=[

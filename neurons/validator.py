@@ -20,6 +20,7 @@ from template.node.upkeep import keeping_up
 from template.protocol import Kind, Seal
 from template.report.journal import write_event
 from template.training.job import Update
+from template.validator.chronicler import Chronicler
 from template.validator.kept_reference import KeptReference
 from template.validator.scorer import Scorer
 from template.validator.sealing import announce, check_stake, proposing, seal_idle_round, seal_round
@@ -54,6 +55,7 @@ class ValidatorLoop:
         self.scorer = Scorer(follower)
         self.weights = WeightSetter(follower.node)
         self.settling = Settling(follower, self.scorer)
+        self.chronicler = Chronicler(follower, succession.offered)
 
     @classmethod
     async def joined(cls, node: Node) -> Self:
@@ -90,7 +92,11 @@ class ValidatorLoop:
             await self.scorer.disclose()
             await self.set_weights()  # which takes blocks, and does not wait for the books
         merged = roster(follower.head.seal, round_.number)
-        await follower.finish(round_, loss=await self.loss(), roster=merged, **self.scorer.take_figures())
+        self.node.telemetry.subnet.report_miners(
+            self.scorer.receipts, merged, self.node.metagraph, self.node.wallet.hotkey
+        )
+        figures = await self.chronicler.figures(round_) | self.scorer.take_figures()
+        await follower.finish(round_, loss=await self.loss(), roster=merged, **figures)
 
     async def set_weights(self) -> None:
         with self.node.obstacles.meeting(Cause.WEIGHTS, "set weights"):

@@ -3,7 +3,8 @@
 # With --all, the long scenarios run too.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-scripts/setup.sh test
+[[ " $* " == *" --all "* ]] && extras=test,eval || extras=test
+scripts/setup.sh "$extras"
 export PATH="$PWD/.venv/bin:$PATH"
 unset PYTHONDONTWRITEBYTECODE  # the tests start many processes, and the install compiled only some modules
 

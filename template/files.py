@@ -97,11 +97,15 @@ def sole_holder(name: str, what: str) -> Iterator[None]:
         yield
 
 
+def check_unused(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise WaggleError(f"{path} already exists and is not an empty folder. Name another, or remove it first.")
+
+
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yield a scratch folder that becomes `path` if the block succeeds, and vanishes if it does not."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise WaggleError(f"{path} already exists and is not an empty folder. Name another, or remove it first.")
+    check_unused(path)
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(dir=path.parent, prefix=f".{path.name}.partial-"))

@@ -429,8 +429,31 @@ class Report(Message):
     public_round: Count | None = None  # the newest whose receipts a validator serves to anyone
 
 
+class RoundFigures(Record):
+    """One round of a run, as a validator saw it."""
+
+    model_config = ConfigDict(extra="ignore")
+    round: Count
+    time: float = Field(ge=0, lt=2**40)  # seconds since 1970, at its end
+    loss: float | None  # held out
+    merged: Uid  # updates
+    tokens: int = Field(ge=0, lt=2**48)  # in those
+
+
+class Chronicle(Message):
+    """What a validator tells anyone of the run that it follows. Nothing in it is proven but the charter."""
+
+    model_config = ConfigDict(extra="ignore")
+    MAX_BYTES = 1 << 19
+    MOST_ROUNDS: ClassVar[int] = 2000
+    run: Digest
+    rounds: tuple[RoundFigures, ...] = Field(max_length=MOST_ROUNDS)  # from the one that was asked for
+    waiting: str | None = None  # the owner's charter that is not in force yet, as it was signed
+    bucket: Url | None = None  # the validator's own
+
+
 class Request(Message):
-    """The one message that opens a stream: a greeting, a blob, a receipt, a charter, a survey, or a port to test.
+    """The one message that opens a stream. It asks for one thing, or greets, or offers a charter.
 
     A field that 0.1.0 lacks is sent only when it is used, and its sender must expect MALFORMED from such a node.
     """
@@ -444,6 +467,8 @@ class Request(Message):
     receipt_version: int = Field(1, ge=1, exclude_if=lambda version: version == 1)  # the latest that its sender reads
     dial_back: int | None = Field(None, ge=1, le=65535)  # a port, at the address from which the caller came
     survey: Survey | None = Field(None, exclude_if=lambda survey: survey is None)
+    chronicle: Count | None = Field(None, exclude_if=lambda first: first is None)  # from this round on
+    receipts: Count | None = Field(None, exclude_if=lambda number: number is None)  # all of this round, one a line
     wait: float = Field(0, ge=0, le=10)  # seconds that the server may wait for what it does not have yet
 
 

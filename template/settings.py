@@ -193,14 +193,9 @@ class Storage(Options):
         return self
 
 
-class Monitoring(Options):
-    """Where a neuron's figures go, and how much of them is kept."""
+class Tracking(Options):
+    """Where each round's figures are sent, and how much of the logs is kept."""
 
-    metrics_ip: IPvAnyAddress = option("--metrics.ip", "METRICS_IP", "127.0.0.1", "Where Prometheus can scrape.")
-    metrics_port: Annotated[int, Field(ge=0, le=65535)] = option(
-        "--metrics.port", "METRICS_PORT", 9091, "Its port; 0 for any that is free."
-    )
-    metrics_off: bool = option("--metrics.off", "METRICS_OFF", False, "Serve no metrics.")
     wandb_project: str | None = option("--wandb.project", "WANDB_PROJECT", None, "Send each round to this W&B project.")
     wandb_name: str | None = option("--wandb.run_name", "WANDB_NAME", None, "The W&B run's name.")
     wandb_offline: bool = option("--wandb.offline", "WANDB_OFFLINE", False, "Only write W&B's files, to sync later.")
@@ -211,7 +206,33 @@ class Monitoring(Options):
     )
 
 
-class Settings(Account, Compute, Storage, Monitoring):
+class Monitoring(Tracking):
+    """That, and where a neuron serves its metrics."""
+
+    metrics_ip: IPvAnyAddress = option("--metrics.ip", "METRICS_IP", "127.0.0.1", "Where Prometheus can scrape.")
+    metrics_port: Annotated[int, Field(ge=0, le=65535)] = option(
+        "--metrics.port", "METRICS_PORT", 9091, "Its port; 0 for any that is free."
+    )
+    metrics_off: bool = option("--metrics.off", "METRICS_OFF", False, "Serve no metrics.")
+
+
+class Training(Compute, Tracking):
+    """All that `waggle train` can be told."""
+
+
+class Onlooking(Subnet):
+    """For commands that look at a subnet with no wallet."""
+
+    private_buckets: IPvAnyNetwork | None = option(
+        "--bucket.allow", "BUCKET_ALLOW", None, "A private network, such as 10.0.0.0/8, that others' buckets may be in."
+    )
+
+
+class Fetching(Onlooking, Compute):
+    """For those that also take its model."""
+
+
+class Settings(Account, Onlooking, Compute, Storage, Monitoring):
     """Everything that a neuron can be told."""
 
     ip: IPvAnyAddress = option("--axon.ip", "AXON_IP", "0.0.0.0", "The address to listen on.")
@@ -227,9 +248,6 @@ class Settings(Account, Compute, Storage, Monitoring):
         "WAGGLE_INITIAL_PEERS",
         None,
         "Multiaddresses, separated by commas, that replace those peers' published addresses.",
-    )
-    private_buckets: IPvAnyNetwork | None = option(
-        "--bucket.allow", "BUCKET_ALLOW", None, "A private network, such as 10.0.0.0/8, that others' buckets may be in."
     )
     auxiliary: bool = option("--neuron.auxiliary", "WAGGLE_AUXILIARY", False, "Miners: reduce and serve, never train.")
     dir: Path | None = option(
@@ -260,6 +278,18 @@ class Settings(Account, Compute, Storage, Monitoring):
     last_round: Positive | None = option("--neuron.last_round", "WAGGLE_LAST_ROUND", None, "Exit after this round.")
     disable_set_weights: bool = option(
         "--neuron.disable_set_weights", "WAGGLE_DISABLE_SET_WEIGHTS", False, "Validators: score, but set no weights."
+    )
+    share_mbps: Annotated[float, Field(ge=0, allow_inf_nan=False)] = option(
+        "--neuron.share_mbps",
+        "WAGGLE_SHARE_MBPS",
+        40,
+        "Validators: Mbit/s for strangers who take the model; 0 for none.",
+    )
+    auto_update: bool = option(
+        "--neuron.auto_update", "WAGGLE_AUTO_UPDATE", False, "Move to each new release of this checkout's remote."
+    )
+    update_minutes: Annotated[float, Field(gt=0, allow_inf_nan=False)] = option(
+        "--neuron.update_minutes", "WAGGLE_UPDATE_MINUTES", 30, "The time between two looks for a new release."
     )
     debug: bool = option("--logging.debug", "WAGGLE_DEBUG", False, "Log each transfer.")
     trace: bool = option("--logging.trace", "WAGGLE_TRACE", False, "Log hivemind's own detail as well.")

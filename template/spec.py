@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from collections.abc import Sequence
 from importlib.resources import files
 from os.path import expanduser
 from pathlib import Path
@@ -216,6 +217,8 @@ class Scoring(Section):
     pay: Annotated[Literal["work", "compute"], AnyCase] = _later("work")
     work_power: float = _later(2.0, ge=2, le=4)
     receipt_delay: int = _later(0, ge=0, le=256)
+    burn: float = _later(0.0, ge=0, le=1)
+    max_share: float = _later(1.0, gt=0, le=1)
 
 
 class Spec(Section):
@@ -274,3 +277,31 @@ def load_spec(name: str) -> Spec:
     paths = {"data": spec.data.path, "model": spec.model.path}
     found = {name: (path.parent / expanduser(given)).resolve() for name, given in paths.items() if given}  # noqa: PTH111
     return spec.changed(**{name: {"path": str(absolute)} for name, absolute in found.items()})
+
+
+def _toml_value(text: str) -> Any:
+    """A word needs no quotes."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return text.strip()
+
+
+def with_settings(spec: Spec, assignments: Sequence[str]) -> Spec:
+    """Each is a field's dotted name, `=` and its value. Raises WaggleError."""
+    fields = spec.model_dump()
+    for assignment in assignments:
+        name, is_given, text = assignment.partition("=")
+        *sections, key = name.strip().lower().split(".")
+        table = fields
+        for section in sections:
+            table[section] = table.get(section) or {}
+            if not isinstance(table := table[section], dict):
+                break
+        if not is_given or not isinstance(table, dict):
+            raise WaggleError(f"--set {assignment[:80]} does not set a field. Write it as in: --set inner.lr=0.01")
+        table[key] = _toml_value(text)
+    try:
+        return Spec.model_validate(fields)
+    except ValidationError as error:
+        raise WaggleError(f"--set: {describe(error)} (docs/spec.md lists every field)") from error

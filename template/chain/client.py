@@ -212,6 +212,14 @@ class Chain:
         """The blocks in an epoch."""
         return await self._number(bt.storage.SubtensorModule.Tempo)
 
+    async def immunity(self) -> int:
+        """The blocks after its registration in which a neuron cannot be evicted."""
+        return await self._number(bt.storage.SubtensorModule.ImmunityPeriod)
+
+    async def seats(self) -> int:
+        """The most UIDs that the subnet may have."""
+        return await self._number(bt.storage.SubtensorModule.MaxAllowedUids)
+
     async def serving_interval(self) -> int:
         """The blocks after a neuron's `served_at` from which it may publish an address again."""
         return await self._number(bt.storage.SubtensorModule.ServingRateLimit)

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 from template import __version__
-from template.cli import data, devnet, models, neurons, operator, owner, scores
+from template.cli import data, devnet, models, neurons, operator, owner, plan, public, scores, upgrade
 from template.cli.common import MORE_FLAGS
 from template.process import refusals, staying_down_under_pm2
-from template.settings import export_tokens
+from template.settings import Fetching, Training, export_tokens
 
 app = typer.Typer(
     help="Train one language model with strangers, on Bittensor.",
@@ -22,9 +22,14 @@ app.command(context_settings=MORE_FLAGS)(operator.doctor)
 app.command(context_settings=MORE_FLAGS)(operator.register)
 app.command(context_settings=neurons.OWN_FLAGS)(neurons.miner)
 app.command(context_settings=neurons.OWN_FLAGS)(neurons.validator)
-app.command(context_settings=MORE_FLAGS, epilog=models.EPILOG)(models.train)
+app.command(context_settings=MORE_FLAGS, epilog=models.epilog(Training))(models.train)
 app.command("eval", context_settings=MORE_FLAGS, epilog=models.EPILOG)(models.evaluate)
-app.command(context_settings=MORE_FLAGS)(models.export)
+app.command(context_settings=MORE_FLAGS, epilog=public.EPILOG)(models.export)
+app.command(context_settings=MORE_FLAGS, epilog=public.EPILOG)(public.status)
+app.command(context_settings=MORE_FLAGS, epilog=public.EPILOG)(public.dashboard)
+app.command(context_settings=MORE_FLAGS, epilog=models.epilog(Fetching))(public.watch)
+app.command(context_settings=MORE_FLAGS, epilog=models.EPILOG)(plan.plan)
+app.command()(upgrade.upgrade)
 app.command()(scores.scores)
 app.command()(scores.explain)
 app.command(context_settings=MORE_FLAGS)(scores.audit)

@@ -1,12 +1,14 @@
 """The options and the console that several commands share."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 import typer
+from rich import box
 from rich.console import Console
+from rich.table import Column, Table
 
 from template.settings import Options
 
@@ -15,6 +17,9 @@ MORE_FLAGS: dict[str, object] = {"allow_extra_args": True, "ignore_unknown_optio
 RunOption = Annotated[str, typer.Option(metavar="SPEC", help="A TOML file, or the name of a shipped run.")]
 DataOption = Annotated[Path | None, typer.Option(help="Prepared shards, in place of the spec's data.")]
 RoundsOption = Annotated[int | None, typer.Option(min=1, help="Rounds to run; the spec's length if unset.")]
+SetOption = Annotated[
+    list[str] | None, typer.Option("--set", metavar="FIELD=VALUE", help="Change the spec, as in inner.lr=0.01.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -32,3 +37,12 @@ def print_figures(figures: Mapping[str, object], as_json: bool) -> None:
 def console(*, stderr: bool = False) -> Console:
     """One that takes all text as text."""
     return Console(markup=False, highlight=False, emoji=False, stderr=stderr)
+
+
+def plain_table(names: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    """Of figures."""
+    columns = (Column(name, justify="right", no_wrap=True) for name in names)
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        table.add_row(*row)
+    return table

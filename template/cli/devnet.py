@@ -32,10 +32,14 @@ def devnet(
     batch: Annotated[
         list[int] | None, typer.Option(min=1, metavar="ROWS", help="An honest miner's rows in a step. One for each.")
     ] = None,
+    strategy: Annotated[
+        str | None, typer.Option(metavar="FILE:NAME", help="One more miner, which trains with your function.")
+    ] = None,
 ) -> None:
     """Run a whole subnet on this machine, one process for each neuron."""
     spec = load_spec(run) if run else None
 
+    from template.devnet.guest import absolute, load_strategy
     from template.devnet.plan import Plan
     from template.devnet.subnet import run_devnet
     from template.devnet.summary import show
@@ -44,7 +48,9 @@ def devnet(
     cheats = tuple(map(str.lower, cheat)) if cheat else None
     cast = {"miners": miners, "validators": validators, "cheats": cheats, "batches": tuple(batch) if batch else None}
     chain = {"block_time": block_time, "commit_reveal": commit_reveal}
-    plan = Plan.settle(folder, spec=spec, data=data and data.resolve(), ranks=ranks, **chain, **cast)
+    if strategy is not None:
+        load_strategy(strategy := absolute(strategy))
+    plan = Plan.settle(folder, spec=spec, data=data and data.resolve(), ranks=ranks, strategy=strategy, **chain, **cast)
     summary = run_until_stopped(run_devnet(folder, plan, rounds or plan.spec.rounds, out := console(), steady))
     if summary is None:
         out.print("Stopped, with every neuron.")

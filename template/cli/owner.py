@@ -11,6 +11,7 @@ import typer
 from pydantic import TypeAdapter, ValidationError
 
 from template import consensus
+from template.cli import plan
 from template.cli.common import MORE_FLAGS, settings_of
 from template.errors import Setback, WaggleError
 from template.files import write_atomically
@@ -99,6 +100,8 @@ def start(
     ] = None,
     out: Out = CHARTER,
     yes: Yes = False,
+    miners: plan.Miners = plan.USUAL_MINERS,
+    tflops: plan.Tflops = None,
 ) -> None:
     """Start a run, in place of any that is going. With no chain named, only sign it."""
     account = settings_of(context, Account)
@@ -119,6 +122,7 @@ def start(
     dataset = Dataset.open(data or Path(str(loaded.data.path)))
     terms = {"data_url": data_url, "from_round": from_round}
     charter = sign_charter(loaded, dataset, open_wallet(account), account.netuid, state=state, **terms)
+    plan.warn_of(loaded, dataset.index, miners, tflops)
     if not (account.network or account.chain_endpoint):
         _save(charter, out)
         print(unearned_notice(charter))

@@ -19,7 +19,7 @@ from template.protocol import Charter, Receipt, Verdict
 from template.report import explain as explaining
 from template.report.delay import delay_notice
 from template.report.ending import ended, last_charter
-from template.report.journal import ScoreLog, node_folder
+from template.report.journal import ScoreLog, last_event, node_folder
 from template.report.logs import as_text
 from template.report.scores import write_csv, write_json, write_table
 from template.settings import Compute, Subnet
@@ -27,7 +27,7 @@ from template.settings import Compute, Subnet
 MOST_FAULTS = 10_000  # that are listed. One altered receipt can spoil every later weight.
 
 Folder = Annotated[Path | None, typer.Argument(help="A devnet's or a neuron's folder.")]
-Netuid = Annotated[int | None, typer.Option(help="Ask this live subnet, in place of a folder.")]
+Netuid = Annotated[int | None, typer.Option(help="Ask this live subnet, in place of a folder; NETUID if unset.")]
 Network = Annotated[str | None, typer.Option("--subtensor.network", help="For --netuid, as for a neuron.")]
 Endpoint = Annotated[str | None, typer.Option("--subtensor.chain_endpoint", help="For --netuid, as for a neuron.")]
 
@@ -40,15 +40,16 @@ def _ask(
     netuid: int | None, network: str | None, endpoint: str | None, uid: int | None, n: int | None
 ) -> tuple[list[Receipt], Charter | None]:
     """With the charter in force. If that has ended the run, there are receipts only of a round that is named."""
-    if netuid is None:
-        raise WaggleError("Name a devnet's or a neuron's folder, or a live subnet with --netuid.")
     flags = {"--netuid": netuid, "--subtensor.network": network, "--subtensor.chain_endpoint": endpoint}
-    address = Subnet.parse([f"{flag}={value}" for flag, value in flags.items() if value is not None]).endpoint
+    try:
+        subnet = Subnet.parse([f"{flag}={value}" for flag, value in flags.items() if value is not None])
+    except WaggleError as error:
+        raise WaggleError(f"Name a devnet's or a neuron's folder, or a live subnet with --netuid. {error}") from error
 
     from template.operator.enquiry import Visit
 
     async def ask() -> tuple[list[Receipt], Charter | None]:
-        async with Visit.open(address, netuid) as visit:
+        async with Visit.open(subnet.endpoint, subnet.netuid) as visit:
             charter = await visit.in_force()
             if charter is None or not charter.ends:
                 return await visit.receipts(uid, n, _delay(charter)), charter
@@ -110,14 +111,24 @@ def scores(
     return None
 
 
+def _only_uid(folder: Path | None) -> int:
+    """That of the miner whose folder it is. A validator's log has everyone's."""
+    if folder is None or last_event(node_folder(folder), "join") is not None:
+        raise WaggleError("Pass --uid, or name a miner's folder. `waggle scores` lists the UIDs.")
+    if (last := next(ScoreLog(folder).newest_first(), None)) is None:
+        raise WaggleError(f"{folder} has no receipt yet. Try again after the miner's first round.")
+    return last.uid
+
+
 def explain(
-    uid: Annotated[int, typer.Option(min=0, max=65535)],
+    uid: Annotated[int | None, typer.Option(min=0, max=65535, help="Not needed for a miner's folder.")] = None,
     folder: Folder = None,
     netuid: Netuid = None,
     network: Network = None,
     endpoint: Endpoint = None,
 ) -> None:
     """Say why a UID earns what it does, and what would raise it."""
+    uid = _only_uid(folder) if uid is None else uid
     if folder is None:
         receipts, charter = _ask(netuid, network, endpoint, uid, None)
     else:
@@ -131,7 +142,7 @@ def explain(
     elif charter and charter.run != receipts[-1].run:
         paragraphs = [f"UID {uid} has no receipt yet in the run {charter.spec.name}. The run of its last has ended."]
     else:
-        paragraphs = explaining.explain(receipts)
+        paragraphs = explaining.explain(receipts) + explaining.pay_rules(charter.spec if charter else None)
     if folder is None and receipts and (delay := _delay(charter)):
         paragraphs.append(delay_notice(delay, receipts[-1].round))
     console().print("\n\n".join(map(as_text, paragraphs)))

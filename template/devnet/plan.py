@@ -12,6 +12,7 @@ from template.chain.keys import throwaway_wallet
 from template.data.dataset import Dataset
 from template.data.finding import find_data
 from template.devnet.cheats import CHEATS
+from template.devnet.guest import STOCK
 from template.devnet.processes import Member
 from template.errors import BadMessage, WaggleError, suggest
 from template.files import new_folder
@@ -23,6 +24,7 @@ NETUID = 1
 AUDITED_ROUNDS = 64  # whose updates a validator keeps
 CHARTER_FILE = "charter.json"
 PLAN_FILE = "devnet.json"
+GUEST = "strategy"  # the name of the miner that runs the user's
 WALLETS = "wallets"
 
 
@@ -40,6 +42,7 @@ class Plan(Message):
     ranks: int = 1  # of the first honest miner
     commit_reveal: bool = False  # since version 2; `settle` turns it on for a new devnet
     batches: tuple[int, ...] = Field((), exclude_if=lambda batches: not batches)  # of the honest miners, if fixed
+    strategy: str | None = Field(None, exclude_if=lambda strategy: strategy is None)  # FILE:NAME, of one more miner
 
     @classmethod
     def settle(cls, folder: Path, **asked: Any) -> Self:
@@ -64,6 +67,8 @@ class Plan(Message):
         for cheat in set(self.cheats) - set(CHEATS):
             raise WaggleError(f"There is no cheat {cheat!r}. {suggest(cheat, CHEATS)}")
         self._check_batches()
+        if self.strategy and (not self.miners or self.ranks > 1):
+            raise WaggleError("--strategy is compared with stock miners of one rank. Seat some, and leave out --ranks.")
         with new_folder(path) as folder:
             dataset = Dataset.open(find_data(self.spec, self.data, folder / "data"))
             charter = sign_charter(self.spec, dataset, throwaway_wallet("owner", folder / WALLETS), NETUID)
@@ -83,6 +88,7 @@ class Plan(Message):
             *({"name": f"validator-{n + 1}", "role": "validator"} for n in range(self.validators)),
             *({"name": f"miner-{n + 1}", "role": "miner"} for n in range(self.miners)),
             *({"name": f"cheat-{n + 1}-{c}", "role": "miner", "cheat": c} for n, c in enumerate(self.cheats)),
+            *[{"name": GUEST, "role": "miner"}] * bool(self.strategy),
         ]
         return [Member.model_validate({**member, "dir": folder / member["name"]}) for member in cast]
 
@@ -104,7 +110,9 @@ class Plan(Message):
             "--neuron.last_round": last_round,
         }
         # Validators screen while the miners wait, so they can have all the cores.
-        sharing = self.validators + (self.miners + len(self.cheats) if member.role == "miner" else 0)
+        sharing = self.validators + (
+            self.miners + len(self.cheats) + bool(self.strategy) if member.role == "miner" else 0
+        )
         flags["--neuron.threads"] = max(1, (os.cpu_count() or 1) // sharing)
         if member.role == "validator":
             flags["--neuron.charter"] = folder / CHARTER_FILE
@@ -116,6 +124,8 @@ class Plan(Message):
         program = [f"neurons.{member.role}"]
         if member.cheat:
             program = ["template.devnet.cheats", member.cheat, accomplice.hotkey, accomplice.peer_id]
+        elif self.strategy and member.role == "miner":  # stock miners too, so that all compute is counted alike
+            program = ["template.devnet.guest", self.strategy if member.name == GUEST else STOCK]
         if self.spec.model.path:
             flags["--neuron.model"] = self.spec.model.path
         if self.ranks > 1 and member.name == "miner-1":

@@ -33,6 +33,8 @@ def invitation(endpoint: str) -> str:
     chain = f"--netuid {NETUID} --subtensor.chain_endpoint {endpoint} --wallet.name NAME --wallet.hotkey HOTKEY"
     listen = "--axon.ip 127.0.0.1 --axon.external_ip 127.0.0.1 --axon.port 8091 --metrics.port 0"
     return (
+        f"To watch it (or with `waggle status`):\n"
+        f"  waggle dashboard --netuid {NETUID} --subtensor.chain_endpoint {endpoint}\n"
         "To attach a neuron of your own (validator.py works alike, with its own hotkey and port):\n"
         f"  waggle register {chain}\n"
         f"  pm2 start {miner.__file__} --interpreter {sys.executable} -- {chain} {listen}"

@@ -13,12 +13,13 @@ from template.chain.keys import throwaway_wallet
 from template.chain.local.ledger import RAO, Ledger, Rules
 from template.chain.local.server import LocalChain
 from template.devnet.history import open_ledger, save_ledger
-from template.devnet.plan import NETUID, WALLETS, Plan
+from template.devnet.plan import GUEST, NETUID, WALLETS, Plan
 from template.devnet.processes import Crew, Member, reserved_port
 from template.devnet.progress import invitation, watch
 from template.devnet.summary import Summary, summarize
+from template.devnet.worth import Worth, worth_of
 from template.files import sole_use, write_atomically
-from template.report.journal import NODES_FILE
+from template.report.journal import NODES_FILE, SCORES_FILE, read_receipts
 from template.swarm.identity import Identity
 
 SUMMARY_FILE = "summary.json"
@@ -110,12 +111,22 @@ async def open_devnet(
         yield Devnet(local, members, crew, range(played + 1, played + rounds + 1))
 
 
+def _worth(members: Sequence[Member], plan: Plan) -> Worth:
+    """By the first validator's receipts."""
+    guest = next(member for member in members if member.name == GUEST)
+    stock = [member for member in members if member.role == "miner" and not member.cheat and member is not guest]
+    receipts = list(read_receipts(members[0].dir)) if (members[0].dir / SCORES_FILE).exists() else []
+    return worth_of(guest, stock, receipts, plan.spec.scoring)
+
+
 async def run_devnet(folder: Path, plan: Plan, rounds: int, console: Console, steady: bool = False) -> Summary:
     async with open_devnet(folder, plan, rounds, steady=steady) as net:
         console.print(f"Run {plan.spec.name}, rounds {net.rounds[0]} to {net.rounds[-1]}, in {folder}")
         console.print(invitation(net.local.endpoint), soft_wrap=True)
         await watch(net.members, net.crew, net.local, net.rounds, console)
         summary = await net.summary()
+        if plan.strategy:
+            summary = summary.model_copy(update={"strategy": _worth(net.members, plan)})
         save_ledger(folder, net.local.ledger)
     write_atomically(folder / SUMMARY_FILE, summary.model_dump_json(indent=2).encode())
     return summary

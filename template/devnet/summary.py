@@ -12,6 +12,7 @@ from rich.text import Text
 
 from template import consensus
 from template.devnet.processes import Member
+from template.devnet.worth import Worth
 from template.metagraph import Metagraph
 from template.report.journal import SCORES_FILE, read_events, read_receipts
 from template.report.logs import as_text
@@ -35,6 +36,7 @@ class Summary(BaseModel):
     # Since version 2: what the chain's consensus made of all validators' weights, in one epoch.
     incentive: dict[int, float] = Field(default_factory=dict)
     emission: dict[int, float] = Field(default_factory=dict)  # in the subnet's token
+    strategy: Worth | None = Field(None, exclude_if=lambda worth: worth is None)
 
 
 def summarize(members: Sequence[Member], metagraph: Metagraph, weights: Mapping[int, Mapping[int, float]]) -> Summary:
@@ -63,7 +65,8 @@ def summarize(members: Sequence[Member], metagraph: Metagraph, weights: Mapping[
         reduced={uid: parts for uid, own in events.items() if (parts := sum(len(event["reduced"]) for event in own))},
         weights=given,
         names={0: "owner"} | miners,
-        reasons={0: "no miner has earned it, so it is burned"} | {r.uid: f"{r.verdict}: {r.reason}" for r in receipts},
+        reasons={0: "no miner has earned it, or the spec holds it back, so it is burned"}
+        | {r.uid: f"{r.verdict}: {r.reason}" for r in receipts},
         incentive={neuron.uid: neuron.incentive for neuron in paid},
         emission={neuron.uid: neuron.emission for neuron in paid},
     )
@@ -83,6 +86,8 @@ def show(summary: Summary, console: Console) -> None:
     console.print(_pay_table(summary))
     console.print()
     console.print(_reason_table(summary))
+    if summary.strategy:
+        console.print(f"\n{as_text(str(summary.strategy))}")
 
 
 def _table(*columns: Column | str) -> Table:

@@ -274,6 +274,7 @@ class Follower:
         )
         with node.obstacles.meeting(Cause.CHECKPOINT, "write a checkpoint"):
             await self._retention.finished(head, fields.get("loss"))
+        node.round_ended.set()
 
     @contextmanager
     def saving_on_exit(self) -> Iterator[None]:

@@ -20,7 +20,9 @@ from template.files import remove_leftovers, sole_holder, sole_use
 from template.metagraph import Metagraph, Neuron
 from template.node.address import Address
 from template.node.bookmark import Bookmark
+from template.node.checkout import Checkout
 from template.node.obstacles import MAY_PASS, Obstacles, explained
+from template.node.renewal import Renewal
 from template.node.survey import Holdings
 from template.process import refusals, run_until_stopped, share_one_heap, staying_down_under_pm2
 from template.report.logs import describe_machine, start_logging
@@ -71,6 +73,7 @@ class Node:
     mirror: Mirror | None = None
     phases: Phases = field(default_factory=Phases)
     stopping: threading.Event = field(default_factory=threading.Event)
+    round_ended: asyncio.Event = field(default_factory=asyncio.Event)  # set after each, for whoever clears it
     _background: set[asyncio.Task[Any]] = field(default_factory=set, init=False)
 
     @cached_property
@@ -208,13 +211,22 @@ async def start_node(settings: Settings) -> AsyncIterator[Node]:
 def launch(role: str, life: Callable[[Node], Awaitable[None]], argv: Sequence[str]) -> None:
     """Run a neuron as this process, until it ends or is told to stop."""
 
-    async def live(settings: Settings) -> None:
+    async def live(settings: Settings, renewal: Renewal | None) -> bool:
+        """Returns whether it was stopped for a new release."""
         async with start_node(settings) as node:
+            if renewal is not None:
+                return await renewal.cutting_short(life(node), node.obstacles, node.round_ended)
             await life(node)
+            return False
 
     with staying_down_under_pm2(), refusals():
         settings = Settings.parse(argv, role)
         export_tokens()
         share_one_heap()
         with leading(settings):
-            run_until_stopped(live(settings))
+            renewal = (
+                Renewal(Checkout.of_this_program(), 60 * settings.update_minutes) if settings.auto_update else None
+            )
+            renews = run_until_stopped(live(settings, renewal))
+        if renewal is not None and renews:
+            renewal.start_again()

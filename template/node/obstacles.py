@@ -73,11 +73,17 @@ class Obstacles:
     def __init__(self, show: Callable[[str, bool], None]) -> None:
         self._show = show
         self._said: dict[Cause, set[str]] = {}
+        self._too_old: set[Cause] = set()
         for cause in Cause:
             show(cause, False)
 
     def __contains__(self, cause: Cause) -> bool:
         return cause in self._said
+
+    @property
+    def call_for_an_upgrade(self) -> bool:
+        """Whether the owner has signed a charter that this release cannot read."""
+        return any(cause in self for cause in (Cause.RELEASE, *self._too_old))
 
     def note(self, cause: Cause, message: str, level: int = logging.WARNING) -> None:
         said = self._said.setdefault(cause, set())
@@ -88,6 +94,7 @@ class Obstacles:
         self._show(cause, True)
 
     def clear(self, cause: Cause) -> None:
+        self._too_old.discard(cause)
         if self._said.pop(cause, None) is not None:
             log.info("No longer held up: %s", cause)
             self._show(cause, False)
@@ -100,6 +107,8 @@ class Obstacles:
         except Waiting as waiting:
             self.note(cause, str(waiting), logging.INFO)
         except MAY_PASS as error:
+            if isinstance(error, TooOld):
+                self._too_old.add(cause)
             cure = None if isinstance(error, OSError | TooOld) else CURES.get(cause)
             self.note(cause, ". ".join(filter(None, [f"Could not {what}: {explained(error)}", cure])))
         else:

@@ -35,11 +35,16 @@ from template.swarm.identity import Identity
 from template.swarm.link import Link
 
 SECONDS = 30  # for each answer
+SLOWEST_RATE = 100_000  # bytes a second, at which an answer that is worth waiting for may come
 LOOPBACK = ip_address("127.0.0.1")
 
 
 class Missing(Setback):
     """A validator does not have what was asked for, or does not show it to a stranger."""
+
+
+class Busy(Setback):
+    """A validator has had no time for a stranger."""
 
 
 @dataclass(frozen=True)
@@ -68,26 +73,28 @@ class Visit:
         """Raises Setback or BadMessage."""
         status = Status.BUSY
         body = b""
+        heard = False  # that it is busy
         with suppress(TimeoutError):
-            async with asyncio.timeout(SECONDS):
+            async with asyncio.timeout(SECONDS + limit / SLOWEST_RATE * bool(request.wait)):
                 while status is Status.BUSY:  # which the other side holds back, so there is no need to pause
                     status, body = await self.link.ask(peer, request, limit)
+                    heard = status is Status.BUSY
         if status is Status.MISSING:
             raise Missing("it does not have that")
         if status is Status.STRANGER:
             raise Missing("that is not public")
         if status is not Status.OK:
-            raise Setback(body.decode(errors="replace") or "it gave no answer")
+            raise (Busy if heard else Setback)(body.decode(errors="replace") or "it gave no answer")
         return body
 
-    async def _blob(self, peer: Peer, digest: str, limit: int) -> bytes:
-        if digest_of(data := await self.ask(peer, Request(blob=digest), limit)) != digest:
+    async def blob(self, peer: Peer, digest: str, limit: int, wait: float = 0) -> bytes:
+        if digest_of(data := await self.ask(peer, Request(blob=digest, wait=wait), limit)) != digest:
             raise BadMessage("it sent the wrong bytes")
         return data
 
     async def _charter(self, claim: Claim) -> Charter:
-        seal = Seal.decode(await self._blob(claim.peer, claim.commitment.digest, Seal.MAX_BYTES))
-        signed = await self._blob(claim.peer, seal.charter, Charter.MAX_BYTES)
+        seal = Seal.decode(await self.blob(claim.peer, claim.commitment.digest, Seal.MAX_BYTES))
+        signed = await self.blob(claim.peer, seal.charter, Charter.MAX_BYTES)
         return checked_charter(signed, signer_of(signed), self.netuid)  # who may be a former owner
 
     async def in_force(self) -> Charter | None:
@@ -102,7 +109,7 @@ class Visit:
         for claim in (claim for claim in self.claims if claim.has_seal):
             try:
                 charter = await self._charter(claim)
-                return charter, DataIndex.decode(await self._blob(claim.peer, charter.data, DataIndex.MAX_BYTES))
+                return charter, DataIndex.decode(await self.blob(claim.peer, charter.data, DataIndex.MAX_BYTES))
             except TooOld:
                 raise
             except (Setback, BadMessage):

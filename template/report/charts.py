@@ -1,4 +1,4 @@
-"""The report's charts, as SVG. They show numbers and our own words only."""
+"""The charts of the report and the dashboard, as SVG. They show numbers and our own words only."""
 
 import io
 from collections import defaultdict
@@ -15,7 +15,7 @@ MOST_LINES = 12
 Series = Mapping[str, Sequence[tuple[int, float]]]  # each line's rounds and values
 
 
-def _chart(series: Series, *, unit: str = "", from_zero: bool = True, stacked: bool = False) -> str:
+def chart(series: Series, *, unit: str = "", from_zero: bool = True, stacked: bool = False, legend: bool = True) -> str:
     figure = Figure(figsize=(6.4, 3), layout="constrained")
     axes = figure.subplots()
     if stacked:
@@ -29,7 +29,8 @@ def _chart(series: Series, *, unit: str = "", from_zero: bool = True, stacked: b
     if unit:
         axes.yaxis.set_major_formatter(EngFormatter(unit))
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside right upper", frameon=False, fontsize="small")
+    if legend:
+        figure.legend(loc="outside right upper", frameon=False, fontsize="small")
     with matplotlib.rc_context({"svg.fonttype": "none", "text.parse_math": False}):
         figure.savefig(
             out := io.StringIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
@@ -58,4 +59,4 @@ def charts(events: Sequence[Mapping[str, Any]], receipts: Iterable[Receipt]) -> 
         "Traffic": (_fields(events, {"bytes_sent": "sent", "bytes_received": "received"}), {"unit": "B"}),
         "Time in each phase": (phases, {"unit": "s", "stacked": True}),
     }
-    return {title: _chart(series, **options) for title, (series, options) in drawn.items() if series}
+    return {title: chart(series, **options) for title, (series, options) in drawn.items() if series}

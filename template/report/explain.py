@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import islice, takewhile
 
 from template.protocol import Receipt, Verdict
+from template.spec import Spec
 
 RECENT = 12  # rounds that are summed up
 CURES = {
@@ -54,3 +55,13 @@ def explain(receipts: Sequence[Receipt]) -> list[str]:
         f"Its last {len(recent)} rounds: {', '.join(f'{n} {verdict}' for verdict, n in verdicts.most_common())}.",
         f"To earn more: {' '.join(advice)}",
     ]
+
+
+def pay_rules(spec: Spec | None) -> list[str]:
+    """How the weight on chain differs from the share in a receipt, if it does."""
+    if spec is None:
+        return []
+    scoring = spec.scoring
+    rules = [f"{100 * scoring.burn:g}% of all pay is burned"] * bool(scoring.burn)
+    rules += [f"no miner gets over {100 * scoring.max_share:g}% of it"] * (scoring.max_share < 1)
+    return [f"That weight is its share of the work. On chain, {' and '.join(rules)}."] * bool(rules)

@@ -79,6 +79,20 @@ def write_event(folder: Path, event: str, **fields: Any) -> None:
     append_lines(folder / EVENTS_FILE, [json.dumps({"version": 1, "event": event, **fields}).encode()])
 
 
+class EventReader:
+    """Reads a log's events of one kind as it grows."""
+
+    def __init__(self, folder: Path, event: str) -> None:
+        self._log = Log(folder / EVENTS_FILE)
+        self._event = event
+        self._read_to = START
+
+    def read_on(self) -> Iterator[dict[str, Any]]:
+        for block in self._log.forwards(self._read_to):
+            yield from _events_in(block, self._event)
+            self._read_to = block.end
+
+
 def _events_in(block: Block, event: str) -> Iterator[dict[str, Any]]:
     for line in _lines(block, re.compile(re.escape(json.dumps(event).encode()))):
         if (fields := _object(line)) is None:

@@ -30,7 +30,9 @@ def describe_machine() -> str:
     return f"Waggle {__version__} on Python {platform.python_version()}, {libraries}; {machine}"
 
 
-class _Formatter(logging.Formatter):
+class TextFormatter(logging.Formatter):
+    """Keeps whatever a message quotes as text."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         return as_text(super().formatMessage(record))
 
@@ -59,7 +61,7 @@ def start_logging(folder: Path, *, debug: bool = False, trace: bool = False) -> 
     """Log to standard error and to a rotating file in `folder`."""
     handlers: list[logging.Handler] = [logging.StreamHandler(), _ToLog(folder / LOG_FILE)]
     for handler in handlers:
-        handler.setFormatter(_Formatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        handler.setFormatter(TextFormatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logging.basicConfig(level=logging.WARNING, handlers=handlers, force=True)
     for name in ("template", "neurons"):
         logging.getLogger(name).setLevel(logging.DEBUG if debug or trace else logging.INFO)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from importlib.resources import files
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,14 @@ from template.report.segments import Log
 GRID_ROUNDS = 60
 MOST_RECEIPTS = 250_000  # the latest
 MOST_POINTS = 2000  # on a line of the other charts
+
+
+def page_environment(package: str, folder: str) -> jinja2.Environment:
+    """For pages in which all text stays text."""
+    loader = jinja2.PackageLoader(package, folder)
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters["text"] = as_text
+    return environment
 
 
 def _thinned(events: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -60,15 +67,17 @@ def write_page(folder: Path, out: Path) -> None:
         raise WaggleError(f"{folder} has no round in an {EVENTS_FILE}. Name a devnet's or a neuron's folder.")
     rounds, grid = _grid(_latest(node))
     charter = last_charter(node)
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters["text"] = as_text
-    page = environment.from_string((files("template.report") / "page.html").read_text(encoding="utf-8")).render(
-        name=node.resolve().name,
-        last=events[-1],
-        charts=charts(events, _latest(node)),
-        rounds=rounds,
-        grid=grid,
-        ending=ended(charter) if charter and charter.ends else None,
-        verdicts=sorted({receipt.verdict for row in grid.values() for receipt in row.values()}),
+    page = (
+        page_environment("template", "report")
+        .get_template("page.html")
+        .render(
+            name=node.resolve().name,
+            last=events[-1],
+            charts=charts(events, _latest(node)),
+            rounds=rounds,
+            grid=grid,
+            ending=ended(charter) if charter and charter.ends else None,
+            verdicts=sorted({receipt.verdict for row in grid.values() for receipt in row.values()}),
+        )
     )
     write_atomically(out, page.encode())

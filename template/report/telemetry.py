@@ -11,11 +11,14 @@ from rich.filesize import decimal
 
 from template.report.archive import archiving
 from template.report.journal import write_event
+from template.report.subnet_metrics import SubnetMetrics
 from template.report.trackers import Tracker, start_trackers
 from template.settings import Monitoring
 
 GAUGES = {
     "round": "The last round that was finished",
+    "time": "When it was finished, in seconds since 1970",
+    "sealed": "1 if it had a seal that counts, and otherwise 0",
     "run_ended": "1 from when the owner ends the run until another starts, and otherwise 0",
     "loss": "The held-out loss, on a validator",
     "train_loss": "The mean loss of the round's training, on a miner",
@@ -30,6 +33,7 @@ COUNTERS = {
     "tokens": "Tokens trained",
     "bytes_sent": "To peers",
     "bytes_received": "From peers",
+    "merged_tokens": "Tokens in the updates that were merged, on a validator",
     "repairs": "Parts that came from another peer than the one that owed them",
 }
 log = logging.getLogger(__name__)
@@ -67,6 +71,7 @@ class Telemetry:
         self._verdicts = Counter("verdicts", "This miner's rounds, by verdict", ["verdict"], **shared)
         self._limits = Gauge("capacity_by_limit", "Updates that each thing allows in a round", ["limit"], **shared)
         self._stuck = Gauge("stuck", "1 while that cause keeps this node from making progress", ["cause"], **shared)
+        self.subnet = SubnetMetrics(self._registry)
         ProcessCollector(registry=self._registry)
 
     @classmethod
@@ -110,6 +115,7 @@ class Telemetry:
                 self._gauges[name].labels("validator" if "roster" in event else "miner").set(value)
             else:
                 self._counters[name].inc(value)
+        figures.pop("time", None)  # trackers keep their own
         for phase, seconds in event["phases"].items():
             self._seconds.labels(phase).inc(seconds)
             figures[f"seconds/{phase}"] = seconds

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from template.errors import WaggleError
-from template.settings import Monitoring
+from template.settings import Tracking
 
 WAITING = 1000  # rounds
 CLOSING_SECONDS = 20
@@ -23,7 +23,7 @@ Write = Callable[[int, Mapping[str, float]], None]
 
 
 @contextmanager
-def _wandb(folder: Path, settings: Monitoring) -> Iterator[Write]:
+def _wandb(folder: Path, settings: Tracking) -> Iterator[Write]:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
@@ -69,7 +69,7 @@ class _Board:
 
 
 @contextmanager
-def _tensorboard(folder: Path, settings: Monitoring) -> Iterator[Write]:
+def _tensorboard(folder: Path, settings: Tracking) -> Iterator[Write]:
     with closing(_Board(Path(str(settings.tensorboard_dir)), settings.keep_logs_mb << 20)) as board:
         yield board.write
 
@@ -101,7 +101,7 @@ class Tracker:
 
 
 @contextmanager
-def start_trackers(folder: Path, settings: Monitoring) -> Iterator[list[Tracker]]:
+def start_trackers(folder: Path, settings: Tracking) -> Iterator[list[Tracker]]:
     wanted = {"wandb": settings.wandb_project and not settings.wandb_off, "tensorboard": settings.tensorboard_dir}
     sessions = {name: open_ for name, open_ in (("wandb", _wandb), ("tensorboard", _tensorboard)) if wanted[name]}
     for name in (name for name in sessions if find_spec(name) is None):

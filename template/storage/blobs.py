@@ -122,6 +122,10 @@ class Blobs:
     def is_public(self, digest: str) -> bool:
         return self.folder / PUBLIC in self._shelves.get(digest, ())
 
+    def is_of_the_model(self, digest: str) -> bool:
+        """Whether it is part of a stored state, an average, the tokenizer or the held-out rows."""
+        return any(shelf.name == KEPT or _is_step(shelf.name) for shelf in self._shelves.get(digest, ()))
+
     def include(self, folder: Path) -> None:
         """Also serve the blobs in someone else's folder, which is never changed. It may be too large to list."""
         self._included.append(folder)

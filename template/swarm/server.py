@@ -5,17 +5,20 @@ import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from template.errors import BadMessage
-from template.protocol import Binding, Receipt, Report, Request, Status, Survey
+from template.protocol import Binding, Chronicle, Receipt, Report, Request, Status, Survey
 from template.storage.blobs import Blobs
 from template.swarm.gate import Gate
+from template.swarm.giving import Giving
 from template.swarm.peers import PeerMap
 from template.swarm.precedence import Precedence
 
 REPEATS = 4  # times that one peer is sent the same blob, until its allowance is renewed
 STRANGER_REPEATS = 64  # and all peers with no UID together
+NEWS_RATE = 1e6  # bytes a second of chronicles and whole rounds' receipts, to all who ask together
 log = logging.getLogger(__name__)
 
 TakeCharter = Callable[[bytes], Awaitable[None] | None]  # raises BadMessage
@@ -27,7 +30,7 @@ class _Delayed(NamedTuple):
 
 
 class Server:
-    """Public blobs go to anyone. All else goes to peers that have shown a registered hotkey's binding."""
+    """Public blobs go to anyone, and a validator may share its model. All else needs a registered hotkey's binding."""
 
     def __init__(self, binding: Binding, peers: PeerMap, blobs: Blobs) -> None:
         self._binding = binding
@@ -44,6 +47,9 @@ class Server:
         self._spent: Counter[tuple[int | None, str]] = Counter()  # the same, since allowances were renewed
         self._delayed: dict[int, dict[int, _Delayed]] = {}  # by round, and then by UID
         self._closed: set[int] = set()  # those of the rounds that are not public yet
+        self._chronicle: Callable[[int], Chronicle] | None = None
+        self._news = Giving(NEWS_RATE)
+        self._model: Giving | None = None  # if strangers may take the model
 
     def read_blobs_with(self, read: Callable[[str], bytes | None]) -> None:
         self.read = read
@@ -53,6 +59,12 @@ class Server:
 
     def answer_surveys(self, report: Callable[[Survey], Report]) -> None:
         self._report = report
+
+    def tell_the_chronicle(self, chronicle: Callable[[int], Chronicle]) -> None:
+        self._chronicle = chronicle
+
+    def share_the_model(self, giving: Giving) -> None:
+        self._model = giving
 
     def offer_receipt(self, receipt: Receipt, in_version_1: Receipt) -> None:
         self.receipts[receipt.round, receipt.uid] = receipt.encode()
@@ -112,9 +124,31 @@ class Server:
             return Status.OK, report.model_copy(update={"public_round": self.public_round}).encode()
         if request.receipt is not None:
             return await self._receipt(peer_id, request.receipt, request.wait, request.receipt_version)
+        if request.chronicle is not None and self._chronicle is not None:
+            return await self._in_turn(self._news, request.wait, partial(self._told, request.chronicle))
+        if request.receipts is not None:
+            lines = self._public_receipts(request.receipts)
+            return await self._in_turn(self._news, request.wait, lambda: b"\n".join(lines) or None)
         if request.blob is None:
             raise BadMessage("the request asks for nothing that this node offers")
         return await self._blob(peer_id, request.blob, request.wait, request.first_part)
+
+    def _told(self, first: int) -> bytes | None:
+        return self._chronicle(first).encode() if self._chronicle else None
+
+    def _public_receipts(self, number: int) -> list[bytes]:
+        if number in self._closed:
+            return []
+        delayed = [each.receipt for each in self._delayed.get(number, {}).values()]
+        return delayed or [line for (of_round, _), line in self.receipts.items() if of_round == number]
+
+    async def _in_turn(self, giving: Giving, wait: float, read: Callable[[], bytes | None]) -> tuple[Status, bytes]:
+        async with giving.turn(wait) as came:
+            if not came:
+                return Status.BUSY, b""
+            data = await asyncio.to_thread(read)
+            giving.count(len(data or b""))
+        return (Status.MISSING, b"") if data is None else (Status.OK, data)
 
     async def _receipt(self, peer_id: str, key: tuple[int, int], wait: float, version: int) -> tuple[Status, bytes]:
         number, uid = key
@@ -132,6 +166,8 @@ class Server:
 
     async def _blob(self, peer_id: str, digest: str, wait: float, first_part: bool) -> tuple[Status, bytes]:
         if (uid := self._peers.uid(peer_id)) is None and (first_part or not self._blobs.is_public(digest)):
+            if self._model is not None and not first_part and self._blobs.is_of_the_model(digest):
+                return await self._in_turn(self._model, wait, partial(self.read, digest))
             return Status.STRANGER, b""
         try:
             async with asyncio.timeout(wait):

@@ -33,7 +33,7 @@ def _plain(key: str) -> bool:
     return key not in _RESERVED and not key.startswith("_")
 
 
-def _configure(architecture: str, base: dict[str, Any], changes: dict[str, Any]) -> "transformers.PreTrainedConfig":
+def configure(architecture: str, base: dict[str, Any], changes: dict[str, Any]) -> "transformers.PreTrainedConfig":
     known = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     if architecture not in known:
         raise WaggleError(
@@ -52,10 +52,10 @@ def _plain_fields(config: dict[str, Any]) -> dict[str, Any]:
 
 def _check_before_downloading(name: str, model: Model) -> None:
     path = hub.download(name, model.revision, ["config.json"]) / "config.json"
-    with _model_errors():
+    with model_errors():
         if path.exists():
             stored = json.loads(path.read_bytes())
-            check_size(_configure(stored["model_type"], stored, model.config))
+            check_size(configure(stored["model_type"], stored, model.config))
 
 
 def model_folder(model: Model) -> Path:
@@ -99,7 +99,7 @@ def _pretrained(model: Model, data: DataIndex, load: Load) -> CausalLM:
     stored = json.loads((folder / "config.json").read_bytes())
     if "quantization_config" in stored or not any(folder.glob("model*.safetensors")):
         raise WaggleError(f"{name} has no plain safetensors weights. Use a model that has, and is not quantized.")
-    config = _configure(stored["model_type"], stored, model.config)
+    config = configure(stored["model_type"], stored, model.config)
     check_size(config)
     config.name_or_path = name
     loaded = load(folder, config)
@@ -109,12 +109,12 @@ def _pretrained(model: Model, data: DataIndex, load: Load) -> CausalLM:
 
 def _from_scratch(model: Model, data: DataIndex) -> CausalLM:
     from_data = {"vocab_size": data.vocab_size, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
-    config = _configure(str(model.architecture), from_data, model.config)
+    config = configure(str(model.architecture), from_data, model.config)
     check_size(config)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
-def _adapt(model: CausalLM, lora: Lora, revision: str | None) -> CausalLM:
+def adapt(model: CausalLM, lora: Lora, revision: str | None) -> CausalLM:
     import peft
 
     conv = transformers.pytorch_utils.Conv1D
@@ -135,7 +135,7 @@ def _adapt(model: CausalLM, lora: Lora, revision: str | None) -> CausalLM:
 
 
 @contextmanager
-def _model_errors() -> Iterator[None]:
+def model_errors() -> Iterator[None]:
     try:
         yield
     except WaggleError:
@@ -148,12 +148,12 @@ def _model_errors() -> Iterator[None]:
 def build_model(spec: Spec, data: DataIndex, load: Load = load_whole) -> CausalLM:
     """The model in fp32 on the CPU. New weights are drawn from the spec's seed. Raises WaggleError."""
     transformers.logging.disable_progress_bar()
-    with _building, _model_errors():
+    with _building, model_errors():
         torch.manual_seed(spec.seed)
         model = _from_scratch(spec.model, data) if spec.model.architecture else _pretrained(spec.model, data, load)
         _check_fits(model.config.get_text_config(), data)
         _check_attention(model.eval(), data)
-        return model if spec.model.lora is None else _adapt(model, spec.model.lora, spec.model.revision)
+        return model if spec.model.lora is None else adapt(model, spec.model.lora, spec.model.revision)
 
 
 def _check_fits(config: "transformers.PreTrainedConfig", data: DataIndex) -> None:

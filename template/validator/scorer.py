@@ -20,7 +20,7 @@ from template.incentive.standings import Standings
 from template.node.follower import Follower
 from template.node.persistence import wait_within
 from template.node.run import Run
-from template.protocol import Tally, Verdict
+from template.protocol import Receipt, Tally, Verdict
 from template.storage.blobs import round_shelf
 from template.validator.books import Bookkeeper
 from template.validator.budget import BlockClock, Budget
@@ -114,6 +114,12 @@ class Scorer:
         """The digest of the last round's."""
         tally = self._bookkeeper.books.tally
         return tally.digest if tally else None
+
+    @property
+    def receipts(self) -> tuple[Receipt, ...]:
+        """Those of the last round that was counted in the run in force."""
+        run = self._follower.head.run
+        return () if run.charter.ends else tuple(r for r in self._bookkeeper.books.receipts if r.run == run.digest)
 
     async def disclose(self) -> None:
         """Make public the receipts whose delay is over."""

@@ -47,6 +47,10 @@ class Succession:
         self._prepared: _Prepared | None = None
         self._due_since: int | None = None  # the round
 
+    def offered(self) -> Charter | None:
+        """The owner's latest, which may be in force already."""
+        return self._offers.latest
+
     async def found(self) -> None:
         """Start the offered run, for a validator that can join none. Raises Setback."""
         last_sealed = self._dates.latest()

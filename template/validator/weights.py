@@ -8,12 +8,14 @@ from template import consensus
 from template.chain.limits import WeightRules
 from template.chain.refusals import Refused
 from template.errors import Setback
+from template.incentive.payout import paid_out
 from template.incentive.standings import Standings
 from template.metagraph import Metagraph, Neuron
 from template.node.node import Node
 from template.node.run import Run
 from template.protocol import Kind
 from template.report.journal import write_event
+from template.spec import Scoring
 
 ROUNDING = 1e-3  # the chain keeps 16 bits of each weight
 RULES_BLOCKS = 100  # after which the subnet's rules are read again
@@ -54,7 +56,7 @@ class WeightSetter:
         self._rules: WeightRules | None = None
         self._rules_read_at = 0
         self._refused_at = 0
-        self._unearned = "burn"  # as the run in force has it
+        self._scoring = Scoring()  # as the run in force has it
         self._troubles: set[str | None] = set()
 
     @property
@@ -68,7 +70,7 @@ class WeightSetter:
             await self._update(run, standings, wait)
 
     async def _update(self, run: Run, standings: Standings, wait: bool) -> None:
-        self._unearned = run.spec.scoring.unearned
+        self._scoring = run.spec.scoring
         if run.charter.ends:
             standings = Standings(run=run.digest)
         if self._node.settings.disable_set_weights:
@@ -123,7 +125,10 @@ class WeightSetter:
 
     async def _send(self, standings: Standings, metagraph: Metagraph) -> None:
         earned = {uid: share for uid, share in standings.shares(consensus.miners(metagraph)).items() if share}
-        await self._submit(earned or unearned(metagraph, self._node.me, self._unearned), metagraph)
+        me = self._node.me
+        owner = metagraph.find(metagraph.owner)
+        shares = earned or unearned(metagraph, me, self._scoring.unearned)
+        await self._submit(paid_out(shares, self._scoring, owner.uid if owner else None), metagraph)
 
     async def _submit(self, weights: dict[int, float], metagraph: Metagraph) -> None:
         node = self._node
@@ -139,6 +144,7 @@ class WeightSetter:
     async def _read_back(self) -> None:
         node = self._node
         stored = await node.chain.weights_of(node.me.uid)
+        node.telemetry.subnet.report_chain_weights(stored)
         if shown := [sent.block for sent in self._unconfirmed if sent.is_shown_in(stored)]:
             log.info("Weights set: the chain shows them")
             write_event(node.folder, "weights", weights=stored)

@@ -1,18 +1,24 @@
 """`waggle export`: a checkpoint as a folder that transformers or peft loads."""
 
 import json
+import shutil
 from pathlib import Path
 
 import torch
-from huggingface_hub import HfApi, ModelCardData
+from huggingface_hub import HfApi, ModelCardData, RepoUrl
 
 from template import __version__
 from template.data.hub import hub_errors
-from template.errors import WaggleError
+from template.errors import WaggleError, suggest
 from template.files import new_folder
+from template.storage.blobs import Blobs
+from template.storage.inputs import keep_inputs
 from template.training.model import CausalLM
 from template.workbench.saved import Saved
 
+ABOUT_FILE = "waggle.json"
+INPUTS_FOLDER = ".waggle"  # the run's held-out rows, which are never pushed
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CARD = """---
 {metadata}
 ---
@@ -62,7 +68,22 @@ def _merged(model: CausalLM) -> CausalLM:
     return model.merge_and_unload()
 
 
-def export(saved: Saved, out: Path, *, adapter: bool) -> None:
+def _in_dtype(model: CausalLM, dtype: str) -> CausalLM:
+    if dtype not in DTYPES:
+        raise WaggleError(f"There is no dtype {dtype!r}. {suggest(dtype, DTYPES)}")
+    if any(each.abs().max() > torch.finfo(DTYPES[dtype]).max for each in model.parameters()):
+        raise WaggleError(f"The model has weights that are too large for {dtype}. Choose bf16 or fp32.")
+    return model.to(DTYPES[dtype])
+
+
+def _give_ordinary_permissions(folder: Path) -> None:
+    """safetensors writes files that only their owner can read. The card was made as any file is."""
+    for path in folder.glob("*.safetensors"):
+        shutil.copymode(folder / "README.md", path)
+
+
+def export(saved: Saved, out: Path, *, adapter: bool, dtype: str = "fp32", with_inputs: bool = False) -> None:
+    """It may change the learner's model. `with_inputs` adds the held-out rows, for `waggle eval`."""
     model = saved.learner.model
     is_lora = saved.about.spec.model.lora is not None
     if adapter and not is_lora:
@@ -70,20 +91,32 @@ def export(saved: Saved, out: Path, *, adapter: bool) -> None:
     with new_folder(out) as folder:
         tokenizer = saved.tokenizer()
         if adapter:
-            model.save_pretrained(folder, save_embedding_layers=False)
+            _in_dtype(model, dtype).save_pretrained(folder, save_embedding_layers=False)
         else:
             model = _merged(model) if is_lora else model
             for config in (model.config, model.generation_config):
                 config.eos_token_id = tokenizer.eos_token_id if config.eos_token_id is None else config.eos_token_id
-            model.save_pretrained(folder)
+            _in_dtype(model, dtype).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         (folder / "README.md").write_text(_card(saved, adapter), encoding="utf-8")
+        portable = saved.about.spec.changed(model={"path": None}) if saved.about.spec.model.digest else saved.about.spec
+        (folder / ABOUT_FILE).write_bytes(saved.about.model_copy(update={"spec": portable}).encode())
+        _give_ordinary_permissions(folder)
+        if with_inputs:
+            keep_inputs(Blobs(folder / INPUTS_FOLDER), saved.dataset)
 
 
-def push(folder: Path, repository: str, *, public: bool) -> str:
+def open_repository(repository: str, *, public: bool) -> RepoUrl:
+    """One that is new is private unless `public`."""
+    with hub_errors(f"open {repository} on the Hub"):
+        return HfApi().create_repo(repository, private=not public, exist_ok=True)
+
+
+def push(folder: Path, repository: str, *, public: bool, message: str = "Upload with Waggle") -> str:
     """Upload an export, and return its URL. A repository that is new is private unless `public`."""
     with hub_errors(f"push to {repository}, though the export is whole in {folder}"):
         api = HfApi()
         url = api.create_repo(repository, private=not public, exist_ok=True)
-        api.upload_folder(repo_id=url.repo_id, folder_path=folder, commit_message="Upload with Waggle")
+        left_out = [f"{INPUTS_FOLDER}/*"]
+        api.upload_folder(repo_id=url.repo_id, folder_path=folder, commit_message=message, ignore_patterns=left_out)
     return str(url)

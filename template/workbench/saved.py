@@ -1,11 +1,12 @@
 """A checkpoint as a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from template.data.dataset import Dataset
 from template.data.tokenizers import stored_tokenizer
+from template.errors import WaggleError
 from template.report.journal import node_folder
 from template.settings import Compute
 from template.storage.blobs import Blobs
@@ -33,6 +34,17 @@ class Saved:
         learner = Learner(located(about.spec, compute.model), dataset.index, compute)
         learner.load(learner.flat(read_group(path, "weights")))
         return cls(about, dataset, learner)
+
+    def on(self, dataset: Dataset, compute: Compute) -> Self:
+        """With other held-out rows. Raises WaggleError unless they suit the model."""
+        own = self.dataset.index
+        if (dataset.index.vocabulary, dataset.index.vocab_size) != (own.vocabulary, own.vocab_size):
+            raise WaggleError(f"The run's data was tokenized with {own.tokenizer}. Prepare that data with it too.")
+        if dataset.index.max_length <= own.max_length:
+            return replace(self, dataset=dataset)
+        learner = Learner(self.learner.spec, dataset.index, compute)  # which checks that it can take longer rows
+        learner.load(self.learner.weights())
+        return replace(self, dataset=dataset, learner=learner)
 
     def tokenizer(self) -> Any:
         return stored_tokenizer(self.dataset.index, self.dataset.read)

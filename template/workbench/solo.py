@@ -7,7 +7,7 @@ loop that a script of one's own would be.
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -18,8 +18,9 @@ from template.files import sole_use
 from template.report.archive import archiving
 from template.report.journal import write_event
 from template.report.logs import start_logging
-from template.settings import KEEP_LOGS_MB, Compute
-from template.spec import Spec
+from template.report.trackers import Tracker, start_trackers
+from template.settings import Compute, Tracking
+from template.spec import Spec, with_settings
 from template.storage.blobs import Blobs
 from template.storage.checkpoints import About, Checkpoints, read_about, read_group
 from template.storage.inputs import keep_inputs
@@ -40,7 +41,10 @@ def _finite(value: float) -> float:
 class Solo:
     """A run on one machine, started or resumed in its folder."""
 
-    def __init__(self, folder: Path, spec: Spec, dataset: Dataset, compute: Compute) -> None:
+    def __init__(
+        self, folder: Path, spec: Spec, dataset: Dataset, compute: Compute, trackers: Sequence[Tracker] = ()
+    ) -> None:
+        self._trackers = trackers
         self._folder = folder
         self._spec = spec
         self._dataset = dataset
@@ -96,6 +100,9 @@ class Solo:
         held_out = "" if about.loss is None else f", held-out loss {about.loss:.4f}"
         log.info("Round %d of %d: training loss %.4f%s, %.1f s", about.round, last, train_loss, held_out, seconds)
         write_event(self._folder, "round", round=about.round, train_loss=train_loss, loss=about.loss, seconds=seconds)
+        figures = {"train_loss": train_loss, "tokens_per_second": self._learner.meter.take()["tokens_per_second"]}
+        for tracker in self._trackers:
+            tracker.send(about.round, figures | ({} if about.loss is None else {"loss": about.loss}))
         if about.round == last or self._checkpoints.due(about):
             self._save(about)
 
@@ -116,11 +123,22 @@ def train_solo(
     stopped: Callable[[], bool],
     *,
     own_process: bool = True,
+    epochs: float | None = None,
+    tracking: Tracking | None = None,
 ) -> None:
-    """In another program's process, it leaves that program's logging as it is."""
+    """In another program's process, it leaves that program's logging as it is.
+
+    `epochs` sets the spec's rounds, so that the rate's schedule ends with them.
+    """
     dataset = Dataset.open(find_data(spec, data, folder / "data"))
+    if epochs is not None:
+        spec = with_settings(
+            spec, [f"rounds={math.ceil(epochs * dataset.train_rows / spec.inner.steps / spec.inner.batch)}"]
+        )
     spec = pin(spec, dataset)
-    with sole_use(folder), archiving(folder, KEEP_LOGS_MB << 20):
+    tracking = tracking or Tracking.model_construct()
+    with sole_use(folder), archiving(folder, tracking.keep_logs_mb << 20):
         if own_process:
             start_logging(folder)
-        Solo(folder, spec, dataset, compute).run(rounds, stopped)
+        with start_trackers(folder, tracking) as trackers:
+            Solo(folder, spec, dataset, compute, trackers).run(rounds, stopped)

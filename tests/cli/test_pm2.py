@@ -18,8 +18,9 @@ import pytest
 from template.chain.client import Chain
 from template.chain.keys import throwaway_wallet
 from template.devnet.processes import reserved_port
-from template.report.journal import read_events
+from template.report.journal import read_events, read_receipts
 from template.storage.checkpoints import Checkpoints, read_about
+from tests.cli.releases import Releases
 from tests.kit import ROOT, succeeded, tool, waggle, wait_until
 
 ECOSYSTEM = ROOT / "scripts/ecosystem.config.js"
@@ -63,8 +64,9 @@ def test_a_neuron_that_cannot_reach_the_chain_is_started_again_ever_more_slowly(
 
 
 @pytest.fixture
-def endpoint(tmp_path, spec_file, data_folder):
+def endpoint(tmp_path, spec_file, data_folder, request):
     flags = ["--dir", "net", "--run", spec_file, "--data", data_folder, "--miners", "0", "--rounds", "1000"]
+    flags += getattr(request, "param", [])
     with subprocess.Popen([sys.executable, "-m", "template.cli", "devnet", *flags], stdout=subprocess.PIPE) as devnet:
         try:
             invited = next(line for line in devnet.stdout if b"waggle register" in line)
@@ -124,3 +126,29 @@ def test_from_a_new_wallet_to_a_paid_miner_and_a_validator(pm2, endpoint, tmp_pa
         assert "torch 2." in text and not any(word in text for word in ("\x1b", "Traceback", "hunter2"))
         assert "closed network connection" not in text  # a clean stop is no error
     assert Checkpoints(tmp_path / "judge").choose().exists()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("endpoint", [["--steady", "--block-time", "1.2"]], indirect=True, ids=["rounds of 36 s"])
+def test_a_miner_upgrades_itself_and_loses_at_most_one_round(pm2, endpoint, tmp_path):
+    def scored():
+        return {r.round: r.verdict for r in read_receipts(tmp_path / "net/validator-1") if r.uid == 2}
+
+    releases = Releases(tmp_path, sys.executable)
+    throwaway_wallet("default", tmp_path / "wallets")
+    Path(".env").write_text(
+        f"NETUID=1\nCHAIN_ENDPOINT={endpoint}\nWALLET_PATH=wallets\nAXON_IP=127.0.0.1\nAXON_EXTERNAL_IP=127.0.0.1\n"
+        "METRICS_PORT=0\nWAGGLE_THREADS=1\nWAGGLE_DIR=mine\nWAGGLE_AUTO_UPDATE=true\nWAGGLE_UPDATE_MINUTES=0.02\n"
+    )
+    succeeded(waggle("register", "--yes"))
+    with reserved_port() as port:
+        script = releases.clone / "neurons/miner.py"
+        pm2("start", script, "--interpreter", releases.python, "--", "--axon.port", port)
+        wait_until(lambda: "merged" in scored().values() if read_events(tmp_path / "mine", "round") else None)
+        first = max(scored())
+        releases.release("7.0.0", more_code="import missing_library")
+        wait_until(lambda: "Staying on release" in pm2.log("miner"))
+        releases.release("7.0.1")
+        wait_until(lambda: re.search(r"Waggle 7\.0\.1 on Python.*merged", pm2.log("miner"), re.DOTALL))
+        lost = [number for number, verdict in scored().items() if number > first and verdict not in ("merged", "held")]
+        assert len(lost) <= 1 and pm2.app("miner")["restart_time"] == 0 and "Traceback" not in pm2.log("miner")

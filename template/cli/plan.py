@@ -1,0 +1,109 @@
+"""`waggle plan`."""
+
+import json
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.filesize import decimal
+
+from template.cli.common import JsonOption, SetOption, console, plain_table, settings_of
+from template.errors import WaggleError
+from template.protocol import DataIndex
+from template.report.durations import duration
+from template.report.logs import as_text
+from template.settings import Compute
+from template.spec import Spec, load_spec, with_settings
+
+if TYPE_CHECKING:
+    from template.operator.planning import Forecast
+
+USUAL_MINERS = 64
+USUAL_VOCABULARY = 50_000  # for a model from scratch whose spec and data name none
+LONGEST_ROW = 2048  # that is assumed
+Miners = Annotated[int, typer.Option(min=1, max=4096, help="The miners to plan for.")]
+Rate = Annotated[float, typer.Option(min=0.01, max=1e6, metavar="MBPS", help="Each node's link, in Mbit/s.")]
+Tflops = Annotated[
+    float | None, typer.Option(min=1e-6, max=1e6, help="What each node's device sustains, in place of this machine's.")
+]
+
+
+def _data(spec: Spec, given: str | None, length: int | None) -> DataIndex:
+    from template.data.dataset import Dataset
+    from template.data.finding import find_data
+    from template.operator.timing import made_up_data
+    from template.training.outline import config_of
+
+    if given and length:
+        raise WaggleError("The data has a length of its own. Give --data or --max-length.")
+    if given or ((spec.data.path or spec.data.corpus) and not length):
+        with tempfile.TemporaryDirectory() as scratch:
+            return Dataset.open(given or find_data(spec, None, Path(scratch, "data"))).index
+    config = config_of(spec.model, USUAL_VOCABULARY).get_text_config()
+    longest = min(LONGEST_ROW, getattr(config, "max_position_embeddings", LONGEST_ROW))
+    return made_up_data(config.vocab_size, length or longest)
+
+
+def _print(plan: "Forecast") -> None:
+    out = console()
+    assumed = plan.assumed
+    trained = f", of which {plan.trained_weights:,} train" * (plan.trained_weights < plan.weights)
+    out.print(f"{plan.name}: {plan.weights:,} weights{trained}, on rows of {plan.row_tokens:,} tokens.")
+    out.print(f"{assumed.miners} miners, with {assumed.up:g} Mbit/s up and {assumed.down:g} down. {plan.timing}\n")
+    nodes = {"a miner": plan.miner, "a validator": plan.validator}
+    needs = ([name, *(decimal(size) if size else "-" for size in asdict(own).values())] for name, own in nodes.items())
+    out.print(plain_table(("", "memory", "on its GPU", "disk", "sends a round", "receives"), needs))
+    out.print()
+    phases = ([name, duration(phase.seconds), duration(phase.deadline)] for name, phase in plan.phases.items())
+    out.print(plain_table(("phase", "takes", "has"), phases))
+    limits = ", ".join(f"{limit} {updates}" for limit, updates in plan.capacity_by_limit.items())
+    out.print(f"\nA validator can test {plan.capacity} updates in a round ({limits}).")
+    length = f"A round lasts {duration(plan.round_seconds)}, and the run {duration(plan.days * 86_400)}"
+    out.print(f"{length}. It trains {plan.tokens:,} tokens.")
+    out.print(
+        f"What gives way first: {plan.gives_way_first}, at {plan.loads[plan.gives_way_first]:,.0%} of what it bears."
+    )
+    for warning in plan.warnings:
+        out.print(f"Warning: {warning}")
+
+
+def plan(
+    context: typer.Context,
+    spec: Annotated[str, typer.Argument(help="A TOML file, or the name of a shipped run.")],
+    miners: Miners = USUAL_MINERS,
+    validators: Annotated[int, typer.Option(min=1, max=64, help="Each fetches every update.")] = 1,
+    up: Rate = 110,
+    down: Rate = 500,
+    tflops: Tflops = None,
+    block_time: Annotated[float, typer.Option(min=0.1, max=600, help="Seconds.")] = 12,
+    data: Annotated[str | None, typer.Option(help="Prepared shards, in place of the spec's data.")] = None,
+    max_length: Annotated[int | None, typer.Option(min=8, max=131_072, help="Tokens in a row, with no data.")] = None,
+    changes: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Time this machine, and work out a run's memory, disk, traffic and deadlines."""
+    compute = settings_of(context, Compute)
+    loaded = with_settings(load_spec(spec), changes or [])
+
+    from template.operator.planning import Assumptions, forecast
+
+    assumed = Assumptions(miners, validators, up, down, block_time, tflops)
+    found = forecast(loaded, _data(loaded, data, max_length), assumed, compute, Path(tempfile.gettempdir()))
+    if as_json:
+        print(json.dumps(asdict(found)))
+    else:
+        _print(found)
+
+
+def warn_of(spec: Spec, data: DataIndex, miners: int, tflops: float | None) -> None:
+    """For an owner who is about to start that run."""
+    from template.operator.planning import Assumptions, forecast
+
+    found = forecast(spec, data, Assumptions(miners, tflops=tflops), Compute.parse([]), Path(tempfile.gettempdir()))
+    if found.warnings:
+        print(f"A plan for {miners} miners has warnings. {as_text(found.timing)} See `waggle plan`.", file=sys.stderr)
+    for warning in found.warnings:
+        print(f"Warning: {warning}", file=sys.stderr)

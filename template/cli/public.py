@@ -1,0 +1,124 @@
+"""`waggle status`, `waggle dashboard` and `waggle watch`, which need no wallet."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from pydantic import TypeAdapter
+
+from template.cli.common import JsonOption, console, plain_table, settings_of
+from template.cli.models import Dtype, Limit, Public, Push, TaskNames
+from template.process import run_until_stopped
+from template.report.logs import TextFormatter, as_text
+from template.settings import Fetching, Onlooking
+
+if TYPE_CHECKING:
+    from template.public.memory import Scores
+    from template.public.status import Status
+
+EPILOG = "It takes --netuid and the --subtensor flags of a neuron, from .env too."
+Folder = Annotated[Path | None, typer.Option(help="For what it remembers; ~/.waggle/NETUID/public if unset.")]
+Refresh = Annotated[float, typer.Option(min=1, metavar="SECONDS", help="Between two looks at the subnet.")]
+
+
+def _print(status: "Status") -> None:
+    from template.public import words
+
+    out = console()
+    for name, value in words.facts(status).items():
+        print(f"{name + ':':<17}{as_text(value)}")
+    for note in status.notes:
+        out.print(f"\n{as_text(note)}")
+    if status.validators:
+        out.print("\nValidators")
+        out.print(plain_table(words.VALIDATOR_COLUMNS, map(words.validator_cells, status.validators)))
+    if status.miners:
+        out.print("\nMiners" + ("" if status.receipts_round is None else f", in round {status.receipts_round}"))
+        rows = ([text for text, _ in words.miner_cells(miner, status.block_time)] for miner in status.miners)
+        out.print(plain_table(words.MINER_COLUMNS, rows))
+
+
+def status(context: typer.Context, as_json: JsonOption = False) -> None:
+    """Show the subnet's run, its validators, and what each miner is paid."""
+    settings = settings_of(context, Onlooking)
+
+    from template.public.lookout import Lookout
+    from template.public.status import Status, look, status_of
+
+    async def find() -> Status:
+        async with Lookout.open(settings) as lookout:
+            return status_of(settings.netuid, lookout.metagraph, lookout.terms, await look(lookout))
+
+    if (found := run_until_stopped(find())) is None:
+        raise typer.Exit(130)
+    if as_json:
+        print(TypeAdapter(Status).dump_json(found, ensure_ascii=True).decode())
+    else:
+        _print(found)
+
+
+def _log_warnings() -> None:
+    handler = logging.StreamHandler()
+    handler.addFilter(lambda record: record.name.startswith("template.public"))
+    handler.setFormatter(TextFormatter("%(asctime)s %(message)s"))
+    logging.basicConfig(handlers=[handler], force=True)
+
+
+def dashboard(
+    context: typer.Context,
+    host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 makes it public.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 for any that is free.")] = 8080,
+    refresh: Refresh = 20,
+    dir: Folder = None,
+) -> None:
+    """Serve the subnet's status as a live page, with its history."""
+    settings = settings_of(context, Onlooking)
+
+    from template.public.dashboard import Dashboard
+    from template.public.memory import Memory, default_folder
+
+    async def serve() -> None:
+        board = Dashboard(Memory(dir or default_folder(settings.netuid)))
+        async with board.serving(host, port) as address:
+            await board.look(settings)
+            print(f"The dashboard is at {address}", flush=True)
+            await board.follow(settings, refresh)
+
+    _log_warnings()
+    run_until_stopped(serve())
+
+
+def watch(
+    context: typer.Context,
+    every: Annotated[int, typer.Option(min=1, metavar="ROUNDS", help="Score one state in so many rounds.")] = 10,
+    tasks: TaskNames = None,
+    limit: Limit = None,
+    push: Push = None,
+    public: Public = False,
+    dtype: Dtype = "fp32",
+    count: Annotated[int | None, typer.Option(min=1, help="Exit after so many states.")] = None,
+    refresh: Refresh = 60,
+    dir: Folder = None,
+) -> None:
+    """Follow the subnet, score every Nth state, and push it to the Hub if asked. The dashboard shows the scores."""
+    settings = settings_of(context, Fetching)
+
+    from template.public.memory import default_folder
+    from template.public.watching import Watch
+    from template.workbench import export
+    from template.workbench.harness import Tasks
+
+    def tell(scores: "Scores") -> None:
+        figures = [f"{task} {name} {value:.4f}" for task, own in scores.tasks.items() for name, value in own.items()]
+        line = ", ".join(
+            [f"Round {scores.round}: loss {scores.loss:.4f}", *figures, *[f"pushed to {push}"] * bool(push)]
+        )
+        print(as_text(line), flush=True)
+
+    chosen = None if tasks is None else Tasks.parse(tasks, limit)
+    if push is not None:
+        export.open_repository(push, public=public)  # so that a wrong token shows now
+    _log_warnings()
+    watching = Watch(settings, dir or default_folder(settings.netuid), every, chosen, push, public, dtype)
+    run_until_stopped(watching.run(refresh, tell, count))

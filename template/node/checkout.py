@@ -1,0 +1,187 @@
+"""Moving a git checkout, and its environment, to a later release. Code comes only from the checkout's own remote."""
+
+import logging
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Self
+
+import filelock
+from packaging.version import Version
+
+import template
+from template.errors import Setback, WaggleError
+
+ENVIRONMENT = ".venv"  # a link into the next, after the first upgrade
+ENVIRONMENTS = ".venvs"
+EXTRAS = {"wandb": "wandb", "tensorboard": "tensorboard", "ray": "ray", "eval": "lm_eval"}  # each with its module
+CHECK = "import neurons.miner, neurons.validator, template.cli, waggle; print(waggle.__version__)"
+GIT_SECONDS = 600
+INSTALL_SECONDS = 3600
+_RELEASE_TAG = re.compile(r"^[0-9a-f]+\trefs/tags/(v?\d+\.\d+\.\d+)$", re.MULTILINE)
+log = logging.getLogger(__name__)
+
+
+class Unsound(Setback):
+    """A release was installed, and does not work here."""
+
+
+@dataclass(frozen=True)
+class Release:
+    """A tag such as v1.2.3."""
+
+    tag: str
+
+    @property
+    def version(self) -> Version:
+        return Version(self.tag)
+
+
+def _run(words: list[object], folder: Path, seconds: float, doing: str, **variables: str) -> str:
+    """Raises Setback, with the last of what it said. A URL in that may hold a key."""
+    environment = os.environ | {"GIT_TERMINAL_PROMPT": "0"} | variables
+    command = list(map(str, words))
+    try:
+        done = subprocess.run(
+            command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Setback(f"Could not {doing}: {error}.") from error
+    if done.returncode:
+        said = " ".join((done.stderr or done.stdout).decode(errors="replace").strip().splitlines()[-3:])
+        raise Setback(f"Could not {doing}: {re.sub(r'://[^/ ]*@', '://', said)[-600:]}")
+    return done.stdout.decode(errors="replace").strip()
+
+
+class Checkout:
+    """`stage` installs a release beside the one in use, and changes nothing else. `switch` then takes it up."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.python = root / ENVIRONMENT / "bin" / "python"
+        self._environments = root / ENVIRONMENTS
+        self._extras = ",".join(extra for extra, module in EXTRAS.items() if find_spec(module))
+        self._base_python = str(Path(sys.executable).resolve())
+
+    @classmethod
+    def of_this_program(cls) -> Self:
+        """Raises WaggleError unless it was installed by scripts/setup.sh in a git checkout."""
+        root = Path(template.__file__).resolve().parent.parent
+        prefix = Path(sys.prefix).resolve()
+        if not (root / ".git").exists():
+            raise WaggleError(f"{root} is not a git checkout, so it has no releases. Install from a clone.")
+        if prefix != (root / ENVIRONMENT).resolve() and prefix.parent != root / ENVIRONMENTS:
+            raise WaggleError(
+                f"An upgrade replaces {root / ENVIRONMENT}. Make that with scripts/setup.sh, and run from it."
+            )
+        return cls(root)
+
+    def _git(self, *words: object, doing: str = "use git") -> str:
+        return _run(["git", *words], self.root, GIT_SECONDS, doing)
+
+    def _remote(self) -> str:
+        remotes = self._git("remote").split()
+        if "origin" not in remotes and len(remotes) != 1:
+            raise WaggleError(f"{self.root} has no remote named origin. Add it with: git remote add origin URL")
+        return "origin" if "origin" in remotes else remotes[0]
+
+    def newer_release(self) -> Release | None:
+        """The remote's newest, if it is later than this program. Tags such as v2.0.0rc1 are passed over."""
+        listed = self._git("ls-remote", "--tags", "--refs", self._remote(), doing="list the remote's releases")
+        newest = max(map(Release, _RELEASE_TAG.findall(listed)), key=lambda release: release.version, default=None)
+        return newest if newest and newest.version > Version(template.__version__) else None
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Two neurons may share a checkout."""
+        self._environments.mkdir(exist_ok=True)
+        with filelock.FileLock(self._environments / "lock"):
+            yield
+
+    def _home(self, release: Release) -> Path:
+        return self._environments / release.tag
+
+    def _is_in_use(self, release: Release) -> bool:
+        return (self.root / ENVIRONMENT).resolve() == self._home(release)
+
+    def _is_at(self, release: Release) -> bool:
+        if not self._is_in_use(release):
+            return False
+        return self._git("rev-parse", "HEAD") == self._git("rev-parse", f"refs/tags/{release.tag}^{{commit}}")
+
+    def _check_clean(self) -> None:
+        if self._git("status", "--porcelain", "--untracked-files=no"):
+            raise WaggleError(f"{self.root} has changes that are not committed. Commit or stash them first.")
+
+    def _install(self, release: Release, source: Path) -> None:
+        """By the release's own script. Raises Setback, or Unsound."""
+        home = self._home(release)
+        script = ["bash", source / "scripts/setup.sh", self._extras]
+        _run(script, source, INSTALL_SECONDS, f"install {release.tag}", WAGGLE_VENV=str(home), PYTHON=self._base_python)
+        try:
+            said = _run([home / "bin/python", "-I", "-c", CHECK], home, GIT_SECONDS, f"start {release.tag}")
+        except Setback as error:
+            raise Unsound(str(error)) from error
+        if said.splitlines()[-1:] != [str(release.version)]:
+            raise Unsound(f"The tag {release.tag} holds release {said[-40:]}.")
+
+    def stage(self, release: Release) -> None:
+        """Raises WaggleError, and then nothing of it is left."""
+        with self._alone():
+            self._check_clean()
+            tag = f"refs/tags/{release.tag}"
+            self._git("fetch", "--no-tags", self._remote(), f"+{tag}:{tag}", doing=f"fetch {release.tag}")
+            if self._is_in_use(release):  # as when another neuron has taken it up
+                return
+            with tempfile.TemporaryDirectory(dir=self._environments, prefix=".source-") as source:
+                self._git("worktree", "add", "--detach", source, tag)
+                try:
+                    self._install(release, Path(source))
+                except WaggleError:
+                    shutil.rmtree(self._home(release), ignore_errors=True)
+                    raise
+                finally:
+                    self._git("worktree", "remove", "--force", source)
+
+    def _link(self, home: Path) -> Path:
+        """Returns where the environment that was in use lies now."""
+        link = self.root / ENVIRONMENT
+        before = link.resolve() if link.is_symlink() else self._environments / "first"
+        (new := self._environments / ".link").unlink(missing_ok=True)
+        new.symlink_to(home.relative_to(self.root))
+        if not link.is_symlink():
+            shutil.rmtree(before, ignore_errors=True)
+            link.rename(before)
+        new.replace(link)
+        return before
+
+    def switch(self, release: Release) -> None:
+        """It must be staged. Raises WaggleError, and then the checkout and its environment are as they were."""
+        with self._alone():
+            if self._is_at(release):
+                return
+            self._check_clean()
+            was = self._git("branch", "--show-current") or self._git("rev-parse", "HEAD")
+            built = {path: path.read_bytes() for path in self.root.glob("template/**/*.so")}
+            self._git("checkout", "--detach", f"refs/tags/{release.tag}", doing=f"check out {release.tag}")
+            try:
+                self._install(release, self.root)
+            except BaseException:
+                self._git("checkout", was, doing=f"go back to {was}")
+                for path, data in built.items():  # a new file, as running programs have the old one mapped
+                    path.unlink(missing_ok=True)
+                    path.write_bytes(data)
+                raise
+            kept = {self._link(self._home(release)), self._home(release)}
+            for home in self._environments.iterdir():
+                if home.is_dir() and home not in kept:
+                    with suppress(OSError):
+                        shutil.rmtree(home)

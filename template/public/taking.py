@@ -1,0 +1,171 @@
+"""Taking a subnet's sealed model as a stranger. Every byte is checked against a digest that leads back to the chain."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from template.averaging.parts import Layout
+from template.averaging.state import BYTES_PER_VALUE, State
+from template.data.pace import Pace, Report
+from template.errors import BadMessage, Setback
+from template.files import remove_leftovers, sole_use
+from template.node.anchors import step_rounds
+from template.node.catching_up import check_shape, stepped
+from template.operator.enquiry import Busy
+from template.protocol import DataIndex, Peer, Seal, StateIndex, digest_of
+from template.public.lookout import Lookout, Sealed
+from template.settings import Compute, Fetching
+from template.storage.blobs import KEPT, PUBLIC, Blobs, step_shelf
+from template.storage.checkpoints import About
+from template.storage.inputs import kept_inputs
+from template.storage.web import Web
+from template.tasks import each
+from template.training.inputs import located
+from template.training.learner import Learner
+from template.workbench.saved import Saved
+
+AT_ONCE = 4  # blobs
+BUCKET_SECONDS = 300  # for one blob
+PATIENCE_ROUNDS = 3  # for which a busy validator is asked again
+LAST_ROUND = 2**32 - 1
+NOT_SHARED = "Its validators may share none (--neuron.share_mbps), or run an earlier release."
+
+
+class Taking:
+    """Fetches into `blobs`, where what has come stays for another try. Buckets are asked before validators."""
+
+    def __init__(self, lookout: Lookout, sealed: Sealed, blobs: Blobs, web: Web, report: Report) -> None:
+        self._lookout = lookout
+        self._sealed = sealed
+        self._blobs = blobs
+        self._web = web
+        self._report = report
+        self._spec = sealed.charter.spec
+        self._peers = list(dict.fromkeys([sealed.claim.peer, *(claim.peer for claim in lookout.claims)]))
+        self._buckets: list[str] = []
+
+    async def _meet_the_validators(self) -> None:
+        reports = await self._lookout.reports()
+        self._peers = [peer for peer in self._peers if peer.uid in reports or peer == self._sealed.claim.peer]
+        for claim in (claim for claim in self._lookout.claims if claim.peer in self._peers):
+            with suppress(Setback, BadMessage):
+                self._buckets += filter(None, [(await self._lookout.chronicle(claim, LAST_ROUND)).bucket])
+
+    async def _from_a_bucket(self, url: str, digest: str, size: int) -> bytes:
+        async with asyncio.timeout(BUCKET_SECONDS):
+            data = await self._web.get(f"{url}/{digest}", size)
+        if digest_of(data) != digest:
+            raise BadMessage("its bucket sent the wrong bytes")
+        return data
+
+    async def _from_a_validator(self, peer: Peer, digest: str, size: int) -> bytes:
+        """It serves strangers only in a part of each round."""
+        seconds = PATIENCE_ROUNDS * self._spec.timing.blocks * self._lookout.terms.block_time
+        async with asyncio.timeout(seconds):
+            while True:
+                with suppress(Busy):
+                    return await self._lookout.visit.blob(peer, digest, size, wait=10)
+
+    async def _fetch(self, digest: str, size: int, shelf: str, turn: int = 0, first: str | None = None) -> bytes:
+        """Each turn starts with another validator. Raises Setback."""
+        if (data := await asyncio.to_thread(self._blobs.find, digest)) is not None:
+            return data
+        turn %= len(self._peers)
+        failures = []
+        sources: list[str | Peer] = [*filter(None, [first]), *self._buckets, *self._peers[turn:], *self._peers[:turn]]
+        for source in sources:
+            try:
+                if isinstance(source, str):
+                    data = await self._from_a_bucket(source, digest, size)
+                else:
+                    data = await self._from_a_validator(source, digest, size)
+            except (Setback, BadMessage, TimeoutError) as error:
+                failures.append(f"{source}: {str(error) or 'it was busy for too long'}")
+                continue
+            await asyncio.to_thread(self._blobs.put, data, shelf, digest)
+            return data
+        raise Setback(f"blob {digest[:12]} cannot be had ({'; '.join(failures[-3:])})")
+
+    async def _fetch_inputs(self) -> None:
+        charter = self._sealed.charter
+        index = DataIndex.decode(await self._fetch(charter.data, DataIndex.MAX_BYTES, PUBLIC, first=charter.data_url))
+        for blob in (*index.tokenizer_files.values(), *index.validation, *index.test):
+            await self._fetch(blob.digest, blob.size, KEPT, first=charter.data_url)
+
+    async def _lineage(self) -> list[Seal]:
+        """The seal and its forebears under its charter, newest first, as far back as validators keep states."""
+        lineage = [self._sealed.seal]
+        with suppress(Setback, BadMessage):
+            while len(lineage) <= step_rounds(self._spec) and (digest := lineage[-1].parent):
+                parent = Seal.decode(await self._fetch(digest, Seal.MAX_BYTES, step_shelf(lineage[-1].round)))
+                if parent.charter != lineage[0].charter:
+                    break
+                lineage.append(parent)
+        return lineage
+
+    async def _fetch_all(self, wanted: Sequence[tuple[str, int, int]]) -> None:
+        """Each is a digest, with its size and its round."""
+        pace = Pace("Fetching the model", sum(size for _, size, _ in wanted), self._report)
+
+        async def fetch(turn: int) -> None:
+            digest, size, number = wanted[turn]
+            earlier = digest in self._blobs
+            await self._fetch(digest, size, step_shelf(number), turn)
+            pace.add(size, earlier=earlier)
+
+        await each(fetch, range(len(wanted)), AT_ONCE)
+
+    async def _replayed(self, lineage: Sequence[Seal], layout: Layout) -> State:
+        """From the stored state of the oldest, through each later round's average."""
+        *later, anchor = lineage
+        index = StateIndex.decode(await self._fetch(anchor.state_after, StateIndex.MAX_BYTES, step_shelf(anchor.round)))
+        if len(index.parts) != len(layout):
+            raise BadMessage(f"the sealed state has {len(index.parts)} parts, and the spec's model has {len(layout)}")
+        wanted = [(d, n * BYTES_PER_VALUE, anchor.round) for d, n in zip(index.parts, layout.counts, strict=True)]
+        for seal in later:
+            check_shape(seal, len(layout))
+            wanted += [(d, layout.average.size(n), seal.round) for d, n in zip(seal.parts, layout.counts, strict=False)]
+        await self._fetch_all(wanted)
+        state = await asyncio.to_thread(State.assemble, layout, index, self._blobs.get)
+        for seal in reversed(later):
+            state = await asyncio.to_thread(stepped, state, seal, self._spec, self._blobs)
+        await asyncio.to_thread(self._blobs.drop_before, step_shelf(anchor.round))
+        return state
+
+    async def _state(self, layout: Layout) -> State:
+        """Validators store a whole state only now and then. One of which some is here already is tried first."""
+        lineage = await self._lineage()
+        failure: Exception | None = None
+        for at in sorted(range(len(lineage)), key=lambda at: lineage[at].state_after not in self._blobs):
+            try:
+                return await self._replayed(lineage[: at + 1], layout)
+            except (Setback, BadMessage) as error:
+                failure = error if failure is None or lineage[at].state_after in self._blobs else failure
+        raise Setback(f"The state of round {lineage[0].round} cannot be had: {failure}. Run this again to go on.")
+
+    async def model(self, compute: Compute) -> Saved:
+        await self._meet_the_validators()
+        try:
+            await self._fetch_inputs()
+        except Setback as error:
+            raise Setback(f"The run's tokenizer and held-out rows cannot be had: {error}. {NOT_SHARED}") from error
+        dataset = kept_inputs(self._blobs, self._spec)
+        learner = await asyncio.to_thread(Learner, located(self._spec, compute.model), dataset.index, compute)
+        state = await self._state(Layout(self._spec.codec, learner.size))
+        learner.load(state.weights)
+        seal = self._sealed.seal
+        return Saved(About(spec=self._spec, round=seal.round, state_hash=state.hash, run=seal.run), dataset, learner)
+
+
+async def take_model(
+    settings: Fetching, cache: Path, report: Report, wanted: Callable[[Seal], bool] = lambda seal: True
+) -> Saved | None:
+    """The newest sealed state, if it is `wanted`. What is fetched stays in `cache`. Raises Setback."""
+    async with Lookout.open(settings) as lookout, Web.open(settings.private_buckets) as web:
+        sealed = await lookout.sealed()
+        if not wanted(sealed.seal):
+            return None
+        with sole_use(cache):
+            remove_leftovers(cache)
+            return await Taking(lookout, sealed, Blobs(cache / "blobs"), web, report).model(settings)

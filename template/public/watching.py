@@ -1,0 +1,73 @@
+"""`waggle watch`: following a subnet, and scoring every Nth state."""
+
+import asyncio
+import logging
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from template.data.pace import unreported
+from template.errors import BadMessage, Setback
+from template.protocol import Seal
+from template.public.memory import Memory, Scores
+from template.public.taking import take_model
+from template.settings import Fetching
+from template.workbench import export
+from template.workbench.evaluate import evaluate
+from template.workbench.harness import Tasks
+from template.workbench.saved import Saved
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Watch:
+    """It scores the first state that it sees in each stretch of `every` rounds. So it never falls behind."""
+
+    settings: Fetching
+    folder: Path
+    every: int
+    tasks: Tasks | None = None
+    repository: str | None = None  # on the Hub
+    public: bool = False
+    dtype: str = "fp32"
+
+    def _is_due(self, seal: Seal, scored: Sequence[Scores]) -> bool:
+        return not scored or seal.round // self.every > scored[-1].round // self.every
+
+    def _score(self, saved: Saved) -> Scores:
+        about = saved.about
+        loss = evaluate(saved, test=False, sampling=None, track=lambda items, _: items)["loss"]
+        tasks = {}
+        if self.tasks or self.repository:
+            with tempfile.TemporaryDirectory(dir=self.folder, prefix=".export-") as scratch:
+                export.export(saved, model := Path(scratch, "model"), adapter=False, dtype=self.dtype)
+                tasks = self.tasks.run(model, saved.learner.device) if self.tasks else {}
+                if self.repository:
+                    export.push(model, self.repository, public=self.public, message=f"Round {about.round}")
+        return Scores(run=about.run, round=about.round, state_hash=about.state_hash, loss=loss, tasks=tasks)
+
+    async def _look(self, memory: Memory) -> Scores | None:
+        def is_due(seal: Seal) -> bool:
+            return self._is_due(seal, memory.scores(seal.run))
+
+        if (saved := await take_model(self.settings, self.folder / "model", unreported, is_due)) is None:
+            return None
+        memory.add_scores(scores := await asyncio.to_thread(self._score, saved))
+        return scores
+
+    async def run(self, seconds: float, tell: Callable[[Scores], None], most: int | None = None) -> bool:
+        """Look every so many seconds, until `most` states have been scored. Then it returns True."""
+        memory = Memory(self.folder)
+        count = 0
+        while True:
+            try:
+                if (scores := await self._look(memory)) is not None:
+                    tell(scores)
+                    count += 1
+            except (Setback, BadMessage) as error:
+                log.warning("Trying again later: %s", error)
+            if count == most:
+                return True
+            await asyncio.sleep(seconds)

@@ -1,0 +1,89 @@
+"""`waggle upgrade`, from a real git remote."""
+
+import asyncio
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from template import __version__
+from template.node.charter import TooOld
+from template.node.checkout import Release
+from template.node.obstacles import Cause, Obstacles
+from template.node.renewal import Renewal
+from tests.cli.releases import SETUP, Releases, git
+from tests.kit import succeeded
+
+# So that a check starts in an instant.
+NO_NEURONS = "\nimport sys\nsys.modules.update(dict.fromkeys(['neurons.miner', 'neurons.validator'], sys))\n"
+
+
+@pytest.fixture
+def releases(tmp_path):
+    return Releases(tmp_path, sys.executable)
+
+
+def test_it_takes_the_newest_release_of_the_remote_and_keeps_one_environment_before(releases):
+    git(releases.clone, "tag", "v50.0.0")
+    assert "no later release" in succeeded(releases.waggle("upgrade"))
+    releases.release("7.10.0", more_code=NO_NEURONS)
+    releases.release("7.9.0")
+    releases.release("8.0.0rc1")
+    assert "has v7.10.0" in succeeded(releases.waggle("upgrade", "--check"))
+    assert "Upgraded to v7.10.0" in succeeded(releases.waggle("upgrade"))
+    assert succeeded(releases.waggle("--version")) == "waggle 7.10.0\n"
+    assert git(releases.clone, "describe") == "v7.10.0\n" and not git(releases.clone, "status", "--porcelain")
+    releases.release("8.0.0", more_code=NO_NEURONS)
+    succeeded(releases.waggle("upgrade"))
+    assert {path.name for path in (releases.clone / ".venvs").iterdir() if path.is_dir()} == {"v7.10.0", "v8.0.0"}
+
+
+@pytest.mark.parametrize(
+    ("release", "cause"),
+    [
+        ({"setup": "echo No room >&2; exit 1"}, "install v7.0.0: No room"),
+        ({"more_code": "import missing_library"}, "missing_library"),
+        ({"tag": "v7.0.1", "more_code": NO_NEURONS}, "holds release 7.0.0"),
+        ({"setup": SETUP + "[ ! -d .git ]", "more_code": NO_NEURONS}, "install v7.0.0"),
+    ],
+    ids=["install", "start", "wrong tag", "only in the checkout"],
+)
+def test_a_release_that_fails_leaves_the_old_one_working(releases, release, cause):
+    releases.release("7.0.0", **release)
+    done = releases.waggle("upgrade")
+    assert done.returncode == 1 and cause in done.stderr and f"stays at {__version__}" in done.stderr
+    assert succeeded(releases.waggle("--version")) == f"waggle {__version__}\n"
+    assert git(releases.clone, "status", "--short", "--branch").startswith("## main")
+    assert len(git(releases.clone, "worktree", "list").splitlines()) == 1
+
+
+def test_the_operators_own_changes_are_never_lost(releases):
+    releases.release("7.0.0")
+    Path(releases.clone, "neurons/miner.py").write_text("# mine")
+    done = releases.waggle("upgrade")
+    assert done.returncode == 78 and "Commit or stash" in done.stderr
+    assert Path(releases.clone, "neurons/miner.py").read_text() == "# mine"
+
+
+async def test_a_charter_that_needs_a_release_makes_a_neuron_look_and_it_waits_for_the_rounds_end(monkeypatch):
+    monkeypatch.setattr("template.node.renewal.URGENT_SECONDS", 0)
+    monkeypatch.setattr("template.node.renewal.LOOK_SECONDS", 0.01)
+    offered = iter([None, Release("v7.0.0")])
+    staged = []
+    checkout = SimpleNamespace(newer_release=offered.__next__, stage=staged.append)
+    obstacles = Obstacles(lambda *_: None)
+    round_ended = asyncio.Event()
+    ends = []
+
+    async def life():
+        with obstacles.meeting(Cause.FOLLOWING, "follow"):
+            raise TooOld("Upgrade.")
+        while not staged:
+            await asyncio.sleep(0.01)
+        while True:
+            await asyncio.sleep(0.2)
+            ends.append(round_ended.set())
+
+    async with asyncio.timeout(60):
+        assert await Renewal(checkout, 10**6).cutting_short(life(), obstacles, round_ended) and ends

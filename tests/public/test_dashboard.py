@@ -1,0 +1,86 @@
+"""The status as plain values, and the dashboard of a large subnet in a browser."""
+
+import asyncio
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from benchmarks.dashboard import made_up_subnet
+from template.errors import WaggleError
+from template.metagraph import Metagraph, Neuron
+from template.protocol import Report
+from template.public.dashboard import Dashboard
+from template.public.memory import Memory
+from template.public.status import eviction_line, status_of
+from template.swarm.giving import Giving
+from tests.kit import DIGEST
+from tests.public.browser import browser_page, column, fits_the_screen
+
+HOSTILE = '"><img src=x onerror="document.title=1"><script>document.title=1</script>{{ 7*7 }}'
+
+
+def test_the_lowest_emission_goes_first_and_the_young_and_the_owner_never():
+    facts = [(0, 0), (10, 5), (20, 1), (10, 1), (950, 0)]
+    neurons = [Neuron(uid, f"key{uid}", registered_at=at, emission=paid) for uid, (at, paid) in enumerate(facts)]
+    assert eviction_line(Metagraph(1000, "key0", tuple(neurons)), immunity=100) == {3: 1, 2: 2, 1: 3}
+
+
+def test_pay_immunity_time_and_agreement_are_worked_out():
+    metagraph, terms, sight = made_up_subnet(Memory(Path("memory")), miners=3, rounds=20)
+    status = status_of(1, metagraph, terms, sight)
+    neuron = metagraph.neurons[-1]
+    assert status.miners[-1].emission_per_day == pytest.approx(20 * neuron.emission)  # epochs of 72 minutes
+    assert status.miners[-1].immunity_blocks == 4096 - metagraph.block
+    assert status.seconds_left == (sight.sealed.charter.spec.rounds - 20) * 360 and status.agree
+    assert status.tokens_per_second == sight.told.rounds[0].tokens / 360 and not status.notes
+    assert status_of(1, metagraph, terms, replace(sight, reports={1: Report(seal=DIGEST, round=20)})).agree is False
+    assert (
+        "last 3 rounds have no seal"
+        in status_of(1, replace(metagraph, block=metagraph.block + 90), terms, sight).notes[0]
+    )
+    newcomer = replace(metagraph, neurons=(*metagraph.neurons[:-1], replace(neuron, registered_at=500)))
+    assert status_of(1, newcomer, terms, sight).miners[-1].verdict is None
+
+
+async def test_256_uids_sort_on_a_phone_and_a_hostile_reason_stays_text():
+    memory = Memory(Path("memory"))
+    metagraph, terms, sight = made_up_subnet(memory, miners=254, rounds=120)
+    memory.add_receipts([sight.receipts[0].model_copy(update={"reason": HOSTILE})])
+    status = status_of(1, metagraph, terms, replace(sight, why_not=HOSTILE))
+    board = Dashboard(memory)
+    await board.show(status, HOSTILE)
+
+    def browse(address):
+        with browser_page() as page:
+            page.goto(address)
+            assert len(column(page, 1)) == 254 and fits_the_screen(page)
+            for descending in (True, False):
+                page.get_by_role("button", name="weight").click()
+                weights = list(map(float, column(page, 3)))
+                assert len(set(weights)) > 20 and weights == sorted(weights, reverse=descending)
+            page.get_by_role("link", name="2", exact=True).click()
+            assert page.locator("#receipts td").nth(3).inner_text() == HOSTILE and page.title() == "Waggle: UID 2"
+            assert page.locator("#receipts tr").count() == 101 and not page.locator("img").count()
+            assert not page.faults and fits_the_screen(page)
+            assert page.request.get(f"{address}miners/999").status == 404
+
+    async with board.serving("127.0.0.1", 0) as address:
+        await asyncio.to_thread(browse, address)
+    assert len(memory.weights(status.run, 2, 0)) == 120
+
+
+def test_a_damaged_memory_is_refused_with_its_cure():
+    Path("memory.sqlite").write_text("not a database" * 100)
+    with pytest.raises(WaggleError, match="remove it to start afresh"):
+        Memory(Path())
+
+
+async def test_strangers_share_one_rate():
+    giving = Giving(rate=1000)
+    async with giving.turn(0) as came:
+        giving.count(3_600_000)
+    began = time.monotonic()
+    async with giving.turn(0) as came_again:
+        assert came and not came_again and time.monotonic() - began > 0.4
