@@ -17,6 +17,7 @@ from template.node.bookmark import Bookmark
 from template.node.progress import Milestone
 from template.operator.audit import Audit
 from template.protocol import Charter, Manifest, digest_of
+from template.public.memory import Memory
 from template.report.journal import read_events, read_receipts
 from template.settings import Compute
 from template.spec import load_spec
@@ -152,3 +153,11 @@ def test_its_shards_draw_the_rows_that_it_drew():
     dataset = Dataset.open(STORED / "shards")
     assert dataset.draw(4, "seed") == [(0, 96), (0, 10), (0, 5), (0, 230)]
     assert dataset.epochs(1, dataset.train_rows - 2, 4) == [(0, 109), (0, 8), (0, 149), (0, 33)]
+
+
+def test_a_dashboards_memory_opens_whole(tmp_path):
+    memory = Memory(shutil.copytree(STORED.parent / "0.2.0/public", tmp_path / "public"))
+    run = "e4289e3ce93154b7b032071c963375fffd007c03431ab0e6e006f4403934fde6"
+    assert [each.round for each in memory.rounds(run)] == [1, 2, 3]
+    assert memory.weights(run, 3, 0) == [(r.round, r.weight) for r in memory.receipts(run, 3, 0)] != []
+    assert [(each.round, each.tasks) for each in memory.scores(run)] == [(3, {"own": {"acc": 0.25}})]

@@ -16,6 +16,7 @@ from template.protocol import Seal
 from template.storage.blobs import round_shelf, step_shelf
 from template.storage.checkpoints import About, Checkpoints
 from template.storage.history import forget_old_rounds
+from template.storage.inputs import kept_blobs
 
 if TYPE_CHECKING:  # it brings in the SDK and hivemind, which the GPU benchmark does without
     from template.node.node import Node
@@ -123,7 +124,8 @@ class Retention:
     async def anchor(self, head: Head) -> None:
         digests = await asyncio.to_thread(store_state, self._node.blobs, head.state, step_shelf(head.seal.round))
         if self._validating:
-            self._node.publish([head.seal.charter, head.run.charter.data, *digests])
+            inputs = [blob.digest for blob in kept_blobs(head.run.dataset.index)]
+            self._node.publish([head.seal.charter, head.run.charter.data, *inputs, *digests])
 
     async def finished(self, head: Head, loss: float | None) -> None:
         """Note a round's end, and write a checkpoint if one is due."""

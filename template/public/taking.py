@@ -18,7 +18,7 @@ from template.public.lookout import Lookout, Sealed
 from template.settings import Compute, Fetching
 from template.storage.blobs import KEPT, PUBLIC, Blobs, step_shelf
 from template.storage.checkpoints import About
-from template.storage.inputs import kept_inputs
+from template.storage.inputs import kept_blobs, kept_inputs
 from template.storage.web import Web
 from template.tasks import each
 from template.training.inputs import located
@@ -90,7 +90,7 @@ class Taking:
     async def _fetch_inputs(self) -> None:
         charter = self._sealed.charter
         index = DataIndex.decode(await self._fetch(charter.data, DataIndex.MAX_BYTES, PUBLIC, first=charter.data_url))
-        for blob in (*index.tokenizer_files.values(), *index.validation, *index.test):
+        for blob in kept_blobs(index):
             await self._fetch(blob.digest, blob.size, KEPT, first=charter.data_url)
 
     async def _lineage(self) -> list[Seal]:

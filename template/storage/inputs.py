@@ -16,10 +16,15 @@ from template.tasks import each
 SHARD_UPLOADS = 8  # at once
 
 
+def kept_blobs(index: DataIndex) -> tuple[Blob, ...]:
+    """The tokenizer and the held-out rows."""
+    return (*index.tokenizer_files.values(), *index.validation, *index.test)
+
+
 def keep_inputs(blobs: Blobs, dataset: Dataset) -> None:
     index = dataset.index
     blobs.put(index.encode(), PUBLIC)
-    for blob in (*index.validation, *index.test, *index.tokenizer_files.values()):
+    for blob in kept_blobs(index):
         blobs.put(dataset.read(blob), KEPT)
 
 

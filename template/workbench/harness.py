@@ -1,7 +1,9 @@
 """Scoring a model on the tasks of lm-evaluation-harness."""
 
 import math
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -42,10 +44,11 @@ class Tasks:
         from lm_eval.models.huggingface import HFLM
 
         try:
-            loaded = HFLM(str(model), device=str(device), batch_size=BATCH, trust_remote_code=False)
-            found = lm_eval.simple_evaluate(
-                loaded, tasks=list(self.names), limit=self.limit, task_manager=self.manager, log_samples=False
-            )
+            with redirect_stdout(sys.stderr):  # it prints its progress
+                loaded = HFLM(str(model), device=str(device), batch_size=BATCH, trust_remote_code=False)
+                found = lm_eval.simple_evaluate(
+                    loaded, tasks=list(self.names), limit=self.limit, task_manager=self.manager, log_samples=False
+                )
         except Exception as error:  # of any task's code, and of whichever library fetches its data
             raise Setback(f"The harness failed: {first_line(error)}. Check the tasks, and the connection.") from error
         return {task: _metrics(figures) for task, figures in found["results"].items()}

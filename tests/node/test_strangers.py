@@ -70,10 +70,11 @@ async def test_a_download_that_is_cut_off_goes_on_and_wrong_bytes_are_refused(ne
 
 async def test_a_stranger_waits_while_the_round_needs_the_link(net, quick_spec, dataset):
     await net.begin(quick_spec, dataset, [1, 3], rounds=10**6)
-    genesis = net.head(1).state.hash
+    await net.until(lambda: 1 in net.neurons)
+    genesis = net.seals()[0].state_after
     node = net.nodes[1]
     answers = []
-    for start in (net.calendar.round(2).commit, net.calendar.round(3).start):
+    for start in (net.calendar.round(3).commit, net.calendar.round(4).start):
         make_block = net.local.make_block
         net.local.make_block = lambda start=start, make=make_block: net.local.ledger.finalized < start and make()
         await net.until(lambda start=start: node.chain.last_seen >= start)
