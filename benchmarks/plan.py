@@ -47,7 +47,7 @@ def _usual(member: Member, figure: Callable[[dict[str, Any]], float]) -> float:
 
 
 async def measure(folder: Path) -> dict[str, Any]:
-    spec = load_spec("demo").changed(save_every=5)
+    spec = load_spec("demo").changed(rounds=ROUNDS, save_every=5)
     plan = Plan.settle(folder, spec=spec, block_time=BLOCK_TIME, batches=(spec.inner.batch,) * MINERS)
     assumed = Assumptions(MINERS, up=LOOPBACK_MBPS, down=LOOPBACK_MBPS, block_time=BLOCK_TIME)
     compute = Compute.parse(["--neuron.threads=1"])

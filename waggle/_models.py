@@ -64,15 +64,21 @@ def train(
 
 
 def evaluate(
-    folder: PathLike, *, best: bool = False, round: int | None = None, test: bool = False, flags: Sequence[str] = ()
+    folder: PathLike,
+    *,
+    best: bool = False,
+    round: int | None = None,
+    test: bool = False,
+    flags: Sequence[str] = (),
+    data: PathLike | None = None,
 ) -> Evaluation:
-    """Measure the latest checkpoint of a devnet, a neuron or `train`; or its `best`, or that of one `round`."""
+    """Measure a run's latest checkpoint, its `best` or that of one `round`; or with `data`, any model."""
     compute = _compute(flags)
 
     from template.workbench import evaluate as evaluating
-    from template.workbench.saved import Saved
+    from template.workbench.subjects import Subject
 
-    saved = Saved.open(Path(folder), compute, best=best, round_number=round)
+    saved = Subject.find(Path(folder), best=best, round_number=round).load(compute, data)
     return Evaluation(**evaluating.evaluate(saved, test=test, sampling=None, track=lambda items, _: items))
 
 
@@ -84,12 +90,14 @@ def export(
     round: int | None = None,
     adapter: bool = False,
     flags: Sequence[str] = (),
+    dtype: str = "fp32",
 ) -> Path:
     """Write a checkpoint to the new folder `out`, for transformers to load. With `adapter`, LoRA's alone, for peft."""
     compute = _compute([*flags, "--neuron.device=cpu"])
 
     from template.workbench import export as exporting
-    from template.workbench.saved import Saved
+    from template.workbench.subjects import Subject
 
-    exporting.export(Saved.open(Path(folder), compute, best=best, round_number=round), Path(out), adapter=adapter)
+    saved = Subject(Path(folder), is_a_run=True, best=best, round_number=round).load(compute)
+    exporting.export(saved, Path(out), adapter=adapter, dtype=dtype)
     return Path(out)

@@ -15,6 +15,8 @@ from template.protocol import DataIndex, DataPage, PagedSet, Shard
 
 FILES = 8
 DOCSTRINGS = (2, 40)  # in a document
+NEW_WORD_EVERY = 20  # words. Docstrings repeat, where real text keeps bringing words that no cache has.
+LETTERS = str.maketrans("0123456789", "ilmnoprstu")
 HUGE_TOKENS = 20 * 10**12
 HUGE_LENGTH = 512
 REAL_SHARDS = 64  # to which every page of the made-up index points
@@ -37,6 +39,10 @@ def write_corpus(folder: Path, size: int) -> Path:
         with (folder / f"{number}.jsonl").open("wb") as file:
             while file.tell() < size / FILES:
                 text = "\n\n".join(choose.choices(prose, k=choose.randint(*DOCSTRINGS)))
+                new = (
+                    f"{choose.getrandbits(32):x}".translate(LETTERS) for _ in range(text.count(" ") // NEW_WORD_EVERY)
+                )
+                text = " ".join([text, *new])
                 file.write(f"{json.dumps({'text': text})}\n".encode())
     return folder
 

@@ -164,7 +164,7 @@ def export(
     if isinstance(settings, Fetching):
         saved = _taken(settings, cache)
     else:
-        saved = Subject(Path(str(folder)), True, best, round).load(settings)
+        saved = Subject(Path(str(folder)), is_a_run=True, best=best, round_number=round).load(settings)
     exporting.export(saved, out, adapter=adapter, dtype=dtype, with_inputs=is_live)
     shutil.rmtree(cache, ignore_errors=True)
     sealed = f", and has the sealed hash {saved.about.state_hash}" * is_live

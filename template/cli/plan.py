@@ -68,6 +68,8 @@ def _print(plan: "Forecast") -> None:
     )
     for warning in plan.warnings:
         out.print(f"Warning: {warning}")
+    if plan.warnings and assumed.tflops is None:
+        out.print("To plan for another device than this machine's, pass --tflops with the rate that it sustains.")
 
 
 def plan(

@@ -9,11 +9,12 @@ from rich.filesize import decimal
 from template.averaging.parts import Layout
 from template.averaging.state import BYTES_PER_VALUE
 from template.consensus import Calendar
-from template.operator.requirements import STATES_HELD, disk_bytes, typical_rows
+from template.operator.footprint import Footprint, Traffic
+from template.operator.requirements import STATES_HELD, typical_rows
 from template.operator.timing import Timed
 from template.protocol import DataIndex
 from template.report.durations import duration
-from template.settings import Compute, Settings
+from template.settings import Compute
 from template.spec import Spec
 from template.training.outline import Outline
 from template.validator.budget import Budget, overrun_blocks
@@ -22,6 +23,7 @@ from template.validator.capacity import Capacity, Disk
 DAY = 86_400  # seconds
 LINK_OVERHEAD = 1.1  # a transfer's time over its bytes' at the link's rate
 PROGRAM_BYTES = 650 << 20  # a neuron with its libraries and its daemon, before any model
+LARGE_HOST_BYTES = 10**12
 ACTIVATION_BYTES = {"cpu": 68, "cuda": 34}  # for each token, layer and unit of width
 TRAINING_BYTES = {"muon": 8, "adamw": 12}  # a trained weight's gradient and its optimiser's memory
 
@@ -89,14 +91,12 @@ class _Planner:
 
     def __init__(self, spec: Spec, data: DataIndex, assumed: Assumptions, compute: Compute, folder: Path) -> None:
         self._spec = spec
-        self._data = data
         self._assumed = assumed
         self._outline = Outline.of(spec, data.vocab_size)
         self._timed = Timed.here(spec, data, self._outline, compute, assumed.tflops)
         self._on_a_cpu = self._timed.device.type == "cpu" and assumed.tflops is None
-        self._layout = layout = Layout(spec.codec, self._outline.trained)
+        layout = Layout(spec.codec, self._outline.trained)
         self._update = layout.update_size
-        self._average = sum(map(layout.average.size, layout.counts))
         self._length = len(typical_rows(data, 1)[0])
         self._up = assumed.up * 1e6 / 8 / LINK_OVERHEAD  # bytes a second
         self._down = assumed.down * 1e6 / 8 / LINK_OVERHEAD
@@ -106,21 +106,17 @@ class _Planner:
         disk = Disk.timed(folder)
         self._capacity = Capacity.of(budget, layout, self._down, disk, spec.scoring.max_screened)
         self._merged = min(assumed.miners, self._capacity.updates)
+        members = self._merged or assumed.miners  # a plan that cannot work still shows what it would need
+        self._footprint = Footprint(spec, data, layout, assumed.miners, members)
 
-    def _needs(self, kept_updates: int, sent: float, received: float) -> Needs:
+    def _needs(self, disk: float, traffic: Traffic) -> Needs:
         outline = self._outline
         kind = "cpu" if self._on_a_cpu else "cuda"
         activations = ACTIVATION_BYTES[kind] * outline.layers * outline.width * self._length
         training = 4 * outline.weights + TRAINING_BYTES[self._spec.inner.optimizer] * outline.trained + activations
         host = PROGRAM_BYTES + STATES_HELD * BYTES_PER_VALUE * outline.trained
-        disk = disk_bytes(self._spec, self._layout, self._data, Settings.model_construct(netuid=1), kept_updates)
         memory = (host + training, 0) if self._on_a_cpu else (host, training)
-        return Needs(*memory, disk, round(sent), round(received))
-
-    @property
-    def _exchanged(self) -> float:
-        """The bytes that a miner on the roster sends in the all-reduce, and receives."""
-        return (self._update + self._average) * (1 - 1 / max(1, self._merged))
+        return Needs(*memory, round(disk), round(traffic.sent), round(traffic.received))
 
     def _phases(self) -> dict[str, Phase]:
         timing = self._spec.timing
@@ -136,7 +132,7 @@ class _Planner:
             "reference": Phase(costs.reference.mean, (round_.commit + overrun_blocks(round_)) * block),
             "reveal": Phase(self._assumed.validators * self._update / self._up, timing.reveal * block),
             "screen": Phase(max(arrival, testing) + costs.deciding.mean, (round_.last_call - round_.commit) * block),
-            "reduce": Phase(self._exchanged / min(self._up, self._down) + stepping, timing.reduce * block),
+            "reduce": Phase(self._footprint.exchanged / min(self._up, self._down) + stepping, timing.reduce * block),
         }
 
     def _strains(self, phases: dict[str, Phase], memory: int) -> list[tuple[str, float, str]]:
@@ -153,21 +149,30 @@ class _Planner:
             phase = phases[name]
             words = f"{work} takes {duration(phase.seconds)}, and has {duration(phase.deadline)}. {cure}"
             strains.append((thing, phase.seconds / phase.deadline, words))
-        for limit, updates in self._capacity.by_limit.items():
+        capacity = self._capacity
+        # A device that leaves no time at all would make the link and the disk look too slow as well.
+        for limit, updates in capacity.by_limit.items() if capacity.device else [("device", 0)]:
             thing = "the spec's max_screened" if limit == "spec" else f"a validator's {limit}"
             outcome = "It tests a sample, and merges only those" if updates else "So no round can be sealed"
             cure = {"spec": "Raise it.", "disk": "Give it more room."}.get(limit, "Lengthen timing.screen.")
             words = f"{thing.capitalize()} allows {updates} updates in a round, of {miners}. {outcome}. {cure}"
             strains.append((thing, miners / max(0.5, updates), words))
-        total = psutil.virtual_memory().total
-        words = f"A node needs {decimal(memory)} of memory, and this machine has {decimal(total)}."
+        serving = miners * self._footprint.shards_fetched / self._up
+        round_seconds = self._spec.timing.blocks * self._assumed.block_time
+        words = f"Sending the miners their shards would take a validator {duration(serving)} a round. Use --data-url."
+        strains.append(("a validator's uplink, with no --data-url", serving / round_seconds, words))
+        is_this_one = self._assumed.tflops is None
+        total = psutil.virtual_memory().total if is_this_one else LARGE_HOST_BYTES
+        host = "this machine" if is_this_one else "even a large host"
+        words = f"A node needs {decimal(memory)} of memory, and {host} has {decimal(total)}."
         return sorted([*strains, ("a node's memory", memory / total, words)], key=lambda strain: -strain[1])
 
     def forecast(self) -> Forecast:
         spec = self._spec
         assumed = self._assumed
-        miner = self._needs(2, assumed.validators * self._update + self._exchanged, self._exchanged)
-        validator = self._needs(self._merged + 1, 0, self._merged * self._update)
+        footprint = self._footprint
+        miner = self._needs(footprint.miner_disk(), footprint.miner_traffic(assumed.validators))
+        validator = self._needs(footprint.validator_disk(), footprint.validator_traffic())
         phases = self._phases()
         strains = self._strains(phases, validator.memory)
         round_seconds = spec.timing.blocks * assumed.block_time
@@ -179,7 +184,7 @@ class _Planner:
             trained_weights=self._outline.trained,
             row_tokens=self._length,
             update_bytes=self._update,
-            average_bytes=self._average,
+            average_bytes=footprint.average,
             miner=miner,
             validator=validator,
             phases=phases,

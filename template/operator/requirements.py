@@ -20,20 +20,20 @@ STATES_HELD = 3  # the one in force and the next, an update, and the best weight
 PROGRESS_STATES = 3.5  # weights with AdamW's memory, twice while a save replaces the last; and a kept reference
 
 
-def _row_bytes(data: DataIndex) -> float:
+def row_bytes(data: DataIndex) -> float:
     """In a shard. An index of pages lists no training shard, so its validation rows stand for them."""
     shards = data.train or data.validation
     return sum(shard.size for shard in shards) / sum(shard.rows for shard in shards)
 
 
 def training_bytes(data: DataIndex) -> int:
-    return round(_row_bytes(data) * (sum(shard.rows for shard in data.train) + sum(each.rows for each in data.sets)))
+    return round(row_bytes(data) * (sum(shard.rows for shard in data.train) + sum(each.rows for each in data.sets)))
 
 
 def typical_rows(data: DataIndex, count: int) -> list[Row]:
     """Random ones of the data's mean length, since a hotkey with no UID is sent no training shard."""
     per_token = 3 if data.vocab_size <= 1 << 16 else 5  # bytes, with its flags
-    mean = int(_row_bytes(data) // per_token)
+    mean = int(row_bytes(data) // per_token)
     return made_up_rows(data, count, max(2, min(data.max_length, mean)))
 
 

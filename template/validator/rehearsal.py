@@ -42,8 +42,10 @@ class Speeds:
         step = min(rehearse(learner, rows) for _ in range(2))  # the first may warm up
         learner.rest()
 
+        at_once = list(islice(cycle(sample), min(spec.scoring.fresh_rows, learner.micro_batch * learner.ranks)))
+
         def row_seconds(precision: str) -> float:
-            return min(_seconds(lambda: learner.losses(rows, precision)) for _ in range(2)) / len(rows)
+            return min(_seconds(lambda: learner.losses(at_once, precision)) for _ in range(2)) / len(at_once)
 
         exact_row = row_seconds("fp32")
         row = row_seconds(learner.score_precisions[0]) if learner.score_precisions else exact_row

@@ -46,7 +46,7 @@ def test_what_gives_way_first_follows_the_assumptions(spec_file, data_folder):
         return json.loads(succeeded(waggle("plan", spec_file, "--data", data_folder, "--json", *flags)))
 
     assert not plan("--miners", 2, "--block-time", 600)["warnings"]
-    assert plan("--miners", 1, "--up", 0.01, "--validators", 9)["gives_way_first"] == "a miner's uplink"
+    assert plan("--miners", 1, "--up", 0.01, "--validators", 19)["gives_way_first"] == "a miner's uplink"
     thin = plan("--miners", 200, "--down", 0.1)
     assert thin["gives_way_first"] == "a validator's link" and thin["merged"] == thin["capacity"] < 200
 

@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import lru_cache
@@ -12,6 +12,7 @@ from typing import Any, Self
 from template.data.places import Place, write
 from template.data.prepare.examples import Message
 from template.data.prepare.rows import Vocabulary
+from template.data.prepare.words import WordByWord, goes_word_by_word
 from template.data.tokenizers import Pretrained, Tokenizer, load_folder
 from template.errors import WaggleError
 from template.protocol import digest_of
@@ -27,14 +28,16 @@ RESERVED = {
 
 
 @lru_cache(maxsize=1)
-def _backend(folder: Place) -> Any:
-    """It loads in a tenth of the time that importing transformers takes."""
+def _batch_call(folder: Place) -> Callable[[list[str]], list[list[int]]]:
+    """That of the tokenizer's Rust backend, which loads in a tenth of the time that importing transformers takes."""
     import tokenizers
 
     backend = tokenizers.Tokenizer.from_buffer((folder / BACKEND_FILE).read_bytes())
     backend.no_truncation()
     backend.no_padding()
-    return backend
+    if goes_word_by_word(backend):
+        return WordByWord(backend).encode
+    return lambda texts: [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
 @lru_cache(maxsize=1)
@@ -81,7 +84,7 @@ class Encoder:
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         if self.has_backend:
-            return [each.ids for each in _backend(self.folder).encode_batch_fast(texts, add_special_tokens=False)]
+            return _batch_call(self.folder)(texts)
         if self.files:
             whole = _whole(self.folder, self.files)
             return [whole.encode(text, add_special_tokens=False, verbose=False) for text in texts]
