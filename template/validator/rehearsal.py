@@ -72,7 +72,7 @@ class Speeds:
             work=Timing(work),
             whole=Timing(test + work),
             member=Timing(self.member),
-            deciding=Timing(self.stepping + 2 * self.exact_row * scoring.validation_rows),
+            deciding=Timing(self.stepping + self.exact_row * scoring.validation_rows),  # the loss before is known
             publishing=Timing(self.stepping),
             reference=Timing(self.step * spec.inner.steps),
         )
