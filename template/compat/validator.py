@@ -4,6 +4,7 @@ from neurons.validator import ValidatorLoop, join_as_validator
 from template.miner.trainer import Trainer
 from template.node.node import Node
 from template.training.job import train
+from template.validator.chronicler import Chronicler
 from template.validator.scorer import Scorer
 from template.validator.settling import Settling
 from template.validator.succession import Succession
@@ -22,6 +23,7 @@ class Validator(ValidatorLoop):
         self.follower = await join_as_validator(self.node, self.succession)
         self.scorer = Scorer(self.follower)
         self.settling = Settling(self.follower, self.scorer)
+        self.chronicler = Chronicler(self.follower, self.succession.offered)
         self.trainer = Trainer(self.follower, train)
         await self.note_joining()
 

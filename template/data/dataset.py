@@ -23,6 +23,11 @@ UNSEEN_FACTOR = 10  # the data has at least this many times the rows that one mi
 AGAIN = "Make it with: waggle data prepare FILE... --out DIR"
 
 
+def kept_blobs(index: DataIndex) -> tuple[Blob, ...]:
+    """The tokenizer and the held-out rows."""
+    return (*index.tokenizer_files.values(), *index.validation, *index.test)
+
+
 class Dataset:
     """`read` returns a shard's or a page's bytes, and may block while it fetches them. Drawing never calls it."""
 

@@ -8,7 +8,6 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
-from botocore.exceptions import BotoCoreError, NoCredentialsError
 from upath import UPath
 
 from template.data.hub import hub_errors
@@ -79,6 +78,8 @@ def remove(folder: Place) -> None:
 @contextmanager
 def _s3_errors(doing: str) -> Iterator[None]:
     """The server's own words are left out: they can quote the key."""
+    from botocore.exceptions import BotoCoreError, NoCredentialsError
+
     try:
         yield
     except (NoCredentialsError, PermissionError, FileNotFoundError) as error:

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from template.data.dataset import kept_blobs
 from template.node.anchors import HELD, is_anchor, lend_state, step_rounds, store_state
 from template.node.head import Head
 from template.protocol import Seal
 from template.storage.blobs import round_shelf, step_shelf
 from template.storage.checkpoints import About, Checkpoints
 from template.storage.history import forget_old_rounds
-from template.storage.inputs import kept_blobs
 
 if TYPE_CHECKING:  # it brings in the SDK and hivemind, which the GPU benchmark does without
     from template.node.node import Node

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from template.averaging.parts import Layout
 from template.averaging.state import BYTES_PER_VALUE, State
+from template.data.dataset import kept_blobs
 from template.data.pace import Pace, Report
 from template.errors import BadMessage, Setback
 from template.files import remove_leftovers, sole_use
@@ -18,7 +19,7 @@ from template.public.lookout import Lookout, Sealed
 from template.settings import Compute, Fetching
 from template.storage.blobs import KEPT, PUBLIC, Blobs, step_shelf
 from template.storage.checkpoints import About
-from template.storage.inputs import kept_blobs, kept_inputs
+from template.storage.inputs import kept_inputs
 from template.storage.web import Web
 from template.tasks import each
 from template.training.inputs import located

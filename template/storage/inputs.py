@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from template.data.dataset import Dataset
+from template.data.dataset import Dataset, kept_blobs
 from template.data.pace import Pace, Report, Step, unreported
 from template.data.places import Name
 from template.protocol import Blob, DataIndex, PagedSet
@@ -14,11 +14,6 @@ from template.storage.bucket import Bucket
 from template.tasks import each
 
 SHARD_UPLOADS = 8  # at once
-
-
-def kept_blobs(index: DataIndex) -> tuple[Blob, ...]:
-    """The tokenizer and the held-out rows."""
-    return (*index.tokenizer_files.values(), *index.validation, *index.test)
 
 
 def keep_inputs(blobs: Blobs, dataset: Dataset) -> None:

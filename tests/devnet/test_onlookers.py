@@ -21,6 +21,7 @@ from template.report.journal import read_events, read_receipts
 from template.storage.checkpoints import About
 from tests.hub import TOKEN
 from tests.kit import ROOT, succeeded, waggle, wait_until
+from tests.pretrained import plain_loss
 from tests.public.browser import browser_page, column, fits_the_screen
 
 
@@ -83,7 +84,7 @@ def test_scores_and_explain_need_no_flags(subnet):
     assert "Pass --uid" in waggle("explain", subnet.folder).stderr
 
 
-def test_the_model_is_taken_and_scored_against_round_0(subnet):
+def test_the_model_is_taken_and_scored_against_round_0(subnet, dataset):
     succeeded(waggle("export", "--netuid", 1, "--out", "model"))
     about = About.decode(Path("model/waggle.json").read_bytes())
     event = event_of(subnet, about.round)
@@ -91,7 +92,11 @@ def test_the_model_is_taken_and_scored_against_round_0(subnet):
     assert len({stat.S_IMODE(path.stat().st_mode) for path in Path("model").iterdir() if path.is_file()}) == 1
     after, before = (json.loads(succeeded(waggle("eval", "model", *flags, "--json"))) for flags in ([], ["--round", 0]))
     assert (after["round"], before["round"]) == (about.round, 0)
-    assert after["loss"] == pytest.approx(event["loss"], abs=0.15)  # on more of the held-out rows
+    held_out = dataset.held_out(dataset.index.validation)
+    assert after["loss"] == pytest.approx(
+        plain_loss("model", held_out), abs=0.02
+    )  # which lets documents see each other
+    assert event["loss"] == pytest.approx(plain_loss("model", held_out[:128]), abs=0.02)
     assert before["loss"] == pytest.approx(read_events(subnet.validator, "join")[0]["loss"], abs=0.02)
 
 

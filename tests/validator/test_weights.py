@@ -7,12 +7,12 @@ import pytest
 
 from template.chain.local.ledger import RAO
 from template.node.node import Node
+from template.report.telemetry import Telemetry
+from template.spec import Scoring
 from template.validator.weights import WeightSetter
 from tests.chain.virtual import in_virtual_time, steady_chain
 
-RUN = SimpleNamespace(
-    charter=SimpleNamespace(ends=False), spec=SimpleNamespace(scoring=SimpleNamespace(window=12, unearned="burn"))
-)
+RUN = SimpleNamespace(charter=SimpleNamespace(ends=False), spec=SimpleNamespace(scoring=Scoring(window=12)))
 ROUND = 30
 
 
@@ -20,7 +20,7 @@ class Validator:
     """Its shares move a little in every round."""
 
     def __init__(self, chain, wallet, folder):
-        parts = dict.fromkeys(("identity", "server", "metagraph", "telemetry"))
+        parts = dict.fromkeys(("identity", "server", "metagraph")) | {"telemetry": Telemetry(folder)}
         swarm = SimpleNamespace(peers=SimpleNamespace(update=lambda _: None))
         self.node = Node(SimpleNamespace(disable_set_weights=False), folder, wallet, chain=chain, swarm=swarm, **parts)
         self.setter = WeightSetter(self.node)
