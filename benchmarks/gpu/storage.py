@@ -12,6 +12,7 @@ import torch
 from benchmarks.gpu.subject import Size, packed_text
 from template.averaging.parts import Layout
 from template.averaging.state import BYTES_PER_VALUE, State
+from template.data.dataset import Dataset
 from template.node.head import Head
 from template.node.retention import Retention
 from template.protocol import NO_DIGEST, Seal
@@ -23,7 +24,7 @@ ROUNDS = 20
 BEST_ROUND = 19  # the loss falls until then and rises after, so that the best is a file of its own
 
 
-async def _written(folder: Path, learner: Learner, layout: Layout, validating: bool) -> int:
+async def _written(folder: Path, learner: Learner, dataset: Dataset, layout: Layout, validating: bool) -> int:
     """A miner stores its update, and as a reducer about as much of others'. A validator stores its reference."""
     spec = learner.spec
     blobs = Blobs(folder / "blobs")
@@ -31,7 +32,7 @@ async def _written(folder: Path, learner: Learner, layout: Layout, validating: b
     settings = Settings.parse(["--netuid=1"])
     wallet = SimpleNamespace(hotkey="5" * 48)
     node: Any = SimpleNamespace(folder=folder, blobs=blobs, settings=settings, wallet=wallet, mirror=None, publish=list)
-    run: Any = SimpleNamespace(spec=spec, learner=learner, charter=SimpleNamespace(data=NO_DIGEST))
+    run: Any = SimpleNamespace(spec=spec, learner=learner, dataset=dataset, charter=SimpleNamespace(data=NO_DIGEST))
     retention = Retention(node, validating)
     sealer: Any = None
     state = State.at_rest(layout, learner.weights())
@@ -58,14 +59,14 @@ async def _written(folder: Path, learner: Learner, layout: Layout, validating: b
 
 
 def measure(size: Size) -> dict[str, Any]:
-    data = packed_text(size.length, size.document).index
-    learner = Learner(size.spec, data, Compute.parse(["--neuron.device=cpu"]))
+    dataset = packed_text(size.length, size.document)
+    learner = Learner(size.spec, dataset.index, Compute.parse(["--neuron.device=cpu"]))
     layout = Layout(size.spec.codec, learner.size)
     ratios = {}
     state_bytes = BYTES_PER_VALUE * layout.size
     for role in ("miner", "validator"):
         with tempfile.TemporaryDirectory() as folder:
-            written = asyncio.run(_written(Path(folder), learner, layout, role == "validator"))
+            written = asyncio.run(_written(Path(folder), learner, dataset, layout, role == "validator"))
         ratios[role] = written / ROUNDS / state_bytes
     each_update = sum(map(layout.update.size, layout.counts)) / state_bytes
     return {"stored_ratio": max(ratios.values()), "stored": ratios | {"each_update_screened": each_update}}

@@ -93,9 +93,7 @@ def test_the_model_is_taken_and_scored_against_round_0(subnet, dataset):
     after, before = (json.loads(succeeded(waggle("eval", "model", *flags, "--json"))) for flags in ([], ["--round", 0]))
     assert (after["round"], before["round"]) == (about.round, 0)
     held_out = dataset.held_out(dataset.index.validation)
-    assert after["loss"] == pytest.approx(
-        plain_loss("model", held_out), abs=0.02
-    )  # which lets documents see each other
+    assert after["loss"] == pytest.approx(plain_loss("model", held_out), abs=0.02)  # which ignores documents
     assert event["loss"] == pytest.approx(plain_loss("model", held_out[:128]), abs=0.02)
     assert before["loss"] == pytest.approx(read_events(subnet.validator, "join")[0]["loss"], abs=0.02)
 
