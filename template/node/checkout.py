@@ -1,6 +1,5 @@
 """Moving a git checkout, and its environment, to a later release. Code comes only from the checkout's own remote."""
 
-import logging
 import os
 import re
 import shutil
@@ -27,7 +26,6 @@ CHECK = "import neurons.miner, neurons.validator, template.cli, waggle; print(wa
 GIT_SECONDS = 600
 INSTALL_SECONDS = 3600
 _RELEASE_TAG = re.compile(r"^[0-9a-f]+\trefs/tags/(v?\d+\.\d+\.\d+)$", re.MULTILINE)
-log = logging.getLogger(__name__)
 
 
 class Unsound(Setback):

@@ -60,10 +60,19 @@ class Visit:
     async def open(cls, endpoint: str, netuid: int, ip: IPAddress = LOOPBACK, port: int = 0) -> AsyncIterator[Self]:
         async with Chain.connect(endpoint, netuid) as chain:
             metagraph = await chain.metagraph()
+        async with cls.to(chain, metagraph, ip, port) as visit:
+            yield visit
+
+    @classmethod
+    @asynccontextmanager
+    async def to(
+        cls, chain: Chain, metagraph: Metagraph, ip: IPAddress = LOOPBACK, port: int = 0
+    ) -> AsyncIterator[Self]:
+        """For a caller that has read the metagraph itself. `chain` may be closed by now."""
         with tempfile.TemporaryDirectory() as folder:
             identity = Identity(Path(folder, "peer.key"))
             async with Link.listen(identity, ip, port, private_network=chain.is_local) as link:
-                yield cls(netuid, metagraph, link)
+                yield cls(chain.netuid, metagraph, link)
 
     @property
     def claims(self) -> list[Claim]:

@@ -1,11 +1,9 @@
 """One look at a subnet: the chain's facts, and the run as its leading validator shows it."""
 
 import asyncio
-import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 from template import consensus
@@ -15,11 +13,9 @@ from template.consensus import Calendar, Claim
 from template.errors import BadMessage, Setback
 from template.metagraph import Metagraph
 from template.node.charter import TooOld, checked_charter, signer_of
-from template.operator.enquiry import LOOPBACK, Missing, Visit
+from template.operator.enquiry import Missing, Visit
 from template.protocol import Charter, Chronicle, Receipt, Report, Request, RoundFigures, Seal, Survey
 from template.settings import Onlooking
-from template.swarm.identity import Identity
-from template.swarm.link import Link
 from template.tasks import together
 
 ASKED_VALIDATORS = 16  # the best ranked
@@ -56,7 +52,6 @@ class Told:
 
     rounds: list[RoundFigures]
     waiting: Charter | None = None
-    bucket: str | None = None
 
 
 def _why_no_claim(metagraph: Metagraph) -> str:
@@ -81,10 +76,8 @@ class Lookout:
         async with Chain.connect(settings.endpoint, settings.netuid) as chain:
             terms = Terms(chain.block_time, await chain.tempo(), await chain.immunity(), await chain.seats())
             metagraph = await chain.metagraph()
-        with tempfile.TemporaryDirectory() as folder:
-            identity = Identity(Path(folder, "peer.key"))
-            async with Link.listen(identity, LOOPBACK, 0, private_network=chain.is_local) as link:
-                yield cls(Visit(settings.netuid, metagraph, link), terms)
+        async with Visit.to(chain, metagraph) as visit:
+            yield cls(visit, terms)
 
     @property
     def claims(self) -> list[Claim]:
@@ -155,14 +148,14 @@ class Lookout:
             for _ in range(MOST_PAGES):
                 chronicle = await self.chronicle(sealed.claim, first)
                 rounds = [each for each in chronicle.rounds if each.round >= first and chronicle.run == sealed.seal.run]
-                told = Told(told.rounds + rounds, self._waiting(chronicle), chronicle.bucket)
+                told = Told(told.rounds + rounds, self._waiting(chronicle))
                 if len(rounds) < Chronicle.MOST_ROUNDS:
                     break
                 first = max(each.round for each in rounds) + 1
         return told
 
     async def receipts(self, sealed: Sealed, number: int) -> list[Receipt]:
-        """The sealer's, of one round. None if it does not show them."""
+        """The sealer's, of one round. Empty if it does not show them."""
         claim = sealed.claim
         try:
             request = Request(receipts=number, wait=10)

@@ -95,7 +95,7 @@ async def look(lookout: Lookout, known: Mapping[str, Sequence[RoundFigures]] | N
     report = reports.get(sealed.claim.neuron.uid)
     number = report.public_round if report else sealed.seal.round
     receipts = [] if number is None or sealed.charter.ends else await lookout.receipts(sealed, number)
-    return Sight(sealed, None, Told(before + told.rounds, told.waiting, told.bucket), reports, receipts)
+    return Sight(sealed, None, Told(before + told.rounds, told.waiting), reports, receipts)
 
 
 def eviction_line(metagraph: Metagraph, immunity: int) -> dict[int, int]:
