@@ -27,7 +27,7 @@ def _usual_weight(standing: Standing) -> float:
 
 def _newcomer_weight(standing: Standing, *, is_newest: bool) -> float:
     """When a run starts everyone is a newcomer, and the newest could not wait for them all."""
-    if standing.rounds and (standing.failures or standing.shows_no_work):
+    if standing.rounds and (standing.rounds[-1].failed or standing.shows_no_work):
         return DOUBTED_WEIGHT
     weight = max(1.0, standing.size) if standing.rounds else UNTESTED_WEIGHT
     return weight * NEWEST_FACTOR if is_newest else weight

@@ -7,7 +7,6 @@ the rounds that it has missed, and its `score` is the miner's pay.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from statistics import fmean
 from typing import Any, Literal, Self
 
@@ -30,7 +29,8 @@ PROOF_ROUNDS = 20  # that an honest newcomer on a full subnet needs before valid
 SETTLING_ROUNDS = 3
 FULL_GAIN = 0.9  # of what is usual for the miner's size. Less is paid in proportion.
 HARM_FACTOR = 0.5  # of the pay, for each clearly harmful update in the window
-FAILURE_FACTOR = 0.25  # of the pay, for each test that has failed since the last that passed
+STRIKE_FACTOR = 0.5  # of the pay, for each strike
+FAILURE_STRIKES = 2  # for a failed test. One that passes takes one away.
 THIN_TESTS = 5  # with fewer, a shortfall of work may be luck, and counts in part
 LUCK_ERRORS = 1.0  # a shortfall of work within this many standard errors costs nothing
 HONEST_EXCESS = 0.25  # of work, which a miner can show just by taking no steps ahead. It is no more compute.
@@ -343,9 +343,12 @@ class Standing(Record):
         return sum(evidence.harmful for evidence in self.rounds)
 
     @property
-    def failures(self) -> int:
-        """The tests that have failed since the last that passed."""
-        return len(list(takewhile(lambda evidence: evidence.failed, reversed(self.rounds))))
+    def strikes(self) -> int:
+        """They come faster than they go, so a miner that fakes every other round piles them up."""
+        strikes = 0
+        for evidence in self.rounds:
+            strikes = strikes + FAILURE_STRIKES if evidence.failed else max(0, strikes - 1)
+        return strikes
 
     @property
     def score(self) -> float:
@@ -353,14 +356,14 @@ class Standing(Record):
         if not self.proven:
             return 0.0
         gain_factor = min(1.0, max(0.0, self.gain) / FULL_GAIN)
-        return self.compute * self.attendance * gain_factor * HARM_FACTOR**self.harms * FAILURE_FACTOR**self.failures
+        return self.compute * self.attendance * gain_factor * HARM_FACTOR**self.harms * STRIKE_FACTOR**self.strikes
 
     @property
     def _paid_for(self) -> str:
         words = [f"{self.compute:.2f} of a stock miner's compute and {self.gain:.2f} of the usual gain"]
         words += [f"in {self.missed.count(False)} of {len(self.missed)} rounds"] * any(self.missed)
         words += [f"halved for each harmful update ({self.harms})"] * bool(self.harms)
-        words += [f"quartered for each failed test ({self.failures}) until one passes"] * bool(self.failures)
+        words += [f"halved for each strike from failed tests ({self.strikes})"] * bool(self.strikes)
         return ", ".join(words)
 
     @property

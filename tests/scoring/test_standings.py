@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -67,11 +68,17 @@ def test_a_miner_that_stops_comes_to_exactly_zero():
 
 
 @pytest.mark.parametrize("fake", [RUBBISH, Verdict.WITHHELD, honest(work=0), honest(0.25, work=0)])
-def test_a_failed_test_quarters_the_pay_until_one_passes(fake):
-    caught, skipped, again, mended = scores_after(fake, Verdict.SKIPPED, fake, honest())
-    assert caught == skipped < 1 / 4 and again < 1 / 16 and 0.5 < mended < 1
+def test_a_failed_test_quarters_the_pay_and_two_that_pass_make_up_for_it(fake):
+    caught, skipped, halved, mended = scores_after(fake, Verdict.SKIPPED, honest(), honest())
+    assert caught == skipped < 1 / 4 < halved <= 1 / 2 < mended < 1
+    assert scores_after(fake, fake)[-1] < 1 / 16
     standing = counted(MINERS, ALL_HONEST | {0: fake}, start=SETTLED).of(MINERS[0])
-    assert "quartered for each failed test (1)" in standing.pay_reason
+    assert "halved for each strike from failed tests (2)" in standing.pay_reason
+
+
+def test_a_miner_that_fakes_every_other_round_earns_less_and_less():
+    passed = scores_after(*[honest(work=0), honest()] * 4)[1::2]
+    assert all(later < earlier / 2 for earlier, later in pairwise(passed))
 
 
 def test_a_miner_that_cuts_its_batch_has_failed_nothing_and_is_not_paid_for_the_old_one():
