@@ -35,7 +35,7 @@ def _spec(scratch: Path) -> Spec:
     small = load_spec("small")
     dataset = Dataset.open(find_data(small, None, scratch / "data"))
     rows = made_up_rows(dataset.index, SPEED * BATCH, dataset.index.max_length)
-    steps = round(TIMING.blocks * BLOCK_TIME / time_step(Metered(small, dataset), rows))
+    steps = round(TIMING.blocks * BLOCK_TIME / time_step(Metered(small, dataset), rows, tries=10))
     inner = {"steps": steps, "batch": BATCH, "max_batch": 2 * SPEED * BATCH, "lr": 3e-3}
     return small.changed(inner=inner, timing=TIMING.model_dump())
 

@@ -2,12 +2,16 @@
 
 import logging
 import math
+from dataclasses import dataclass
+from typing import Self
 
 from template.consensus import FREE_BLOCKS, Round
 from template.spec import Inner
 
 THINNEST = 4  # the spec's batch is divided by at most this. A slower machine takes fewer steps.
 FILL = 0.9  # of the training phase, that a miner with time to spare counts on
+OVERFILL = 1.04  # of the time, that a batch is chosen for. A last step that is not taken costs less than a wait.
+MOST_OVERHEAD = 0.5  # of a large step's time. A noisy timing that gave more would make the batch swing.
 CAUTION = 1.25  # on the last round's timing
 SPARE_SHARE = 0.02  # of the training phase, which is left over even before anything has been timed
 SPARE_BLOCKS = 25  # the most that this comes to
@@ -21,22 +25,41 @@ def batch_for(inner: Inner, rows: float, unit: int = 1) -> int:
     return max(math.ceil(inner.batch / THINNEST), min(inner.max_batch, rounded))
 
 
-class Pacer:
-    """Learns how long a row takes from each round's training, with all that goes with it."""
+@dataclass(frozen=True)
+class StepTime:
+    """The seconds that a step takes: some whatever its batch, and some for each row."""
 
-    def __init__(self, inner: Inner, rows: int, seconds: float) -> None:
+    overhead: float
+    row: float
+
+    @classmethod
+    def through(cls, few: int, short: float, many: int, long: float) -> Self:
+        """From a step of `few` rows that took `short` seconds, and one of `many` that took `long`."""
+        overhead = (short * many - long * few) / (many - few) if many > few else 0.0
+        overhead = min(max(0.0, overhead), MOST_OVERHEAD * long)
+        return cls(overhead, (long - overhead) / many)
+
+    def of(self, batch: int) -> float:
+        return self.overhead + batch * self.row
+
+
+class Pacer:
+    """Chooses a miner's batch. It learns a step's time from each round's training, with all that goes with it."""
+
+    def __init__(self, inner: Inner, step: StepTime) -> None:
         self._inner = inner
-        self._seconds_a_row = seconds / rows
+        self._step = step
         self._last: int | None = None
 
-    def observe(self, rows: int, seconds: float) -> None:
+    def observe(self, rows: int, batch: int, seconds: float) -> None:
         if rows > 0 and seconds > 0:
-            self._seconds_a_row = seconds / rows
+            slowing = seconds / (rows / batch * self._step.of(batch))
+            self._step = StepTime(slowing * self._step.overhead, slowing * self._step.row)
 
     def batch(self, seconds: float, unit: int) -> int:
         """The batch whose steps fill `seconds`, as nearly as the spec allows."""
         inner = self._inner
-        rows = seconds / self._seconds_a_row
+        rows = max(0.0, OVERFILL * seconds - inner.steps * self._step.overhead) / self._step.row
         batch = batch_for(inner, rows, unit)
         if batch != self._last:
             said = "Batch: %d rows (a stock miner's is %d, the run allows %d, and %.0f s have time for %d)"
@@ -46,7 +69,7 @@ class Pacer:
 
     def steps_past(self, seconds: float, batch: int) -> int:
         """How many of a round's steps do not fit in `seconds`."""
-        return max(0, self._inner.steps - int(FILL * seconds / (batch * self._seconds_a_row)))
+        return max(0, self._inner.steps - int(FILL * seconds / self._step.of(batch)))
 
 
 def last_try(round_: Round) -> int:

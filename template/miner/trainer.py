@@ -10,7 +10,7 @@ from typing import Any
 from template.chain.client import Chain
 from template.consensus import Round
 from template.errors import Setback
-from template.miner.pacing import Pacer, TrainingDeadline
+from template.miner.pacing import Pacer, StepTime, TrainingDeadline
 from template.node.progress import SavedProgress, Saving
 from template.node.run import Head, Run
 from template.node.training_phase import progress_of, train_until_deadline
@@ -20,6 +20,17 @@ from template.training.learner import Halted
 from template.training.tuning import made_up_rows, time_step
 
 TIMED_PASSES = 4  # of each rank, at most, in the step by which a miner first times itself
+
+
+def _time_steps(run: Run) -> StepTime:
+    learner = run.learner
+    data = run.dataset.index
+    many = min(run.spec.inner.max_batch, TIMED_PASSES * learner.micro_batch * learner.ranks)
+    few = min(many, learner.ranks)
+    short = time_step(learner, made_up_rows(data, few, data.max_length), tries=2)  # the first warms up
+    long = time_step(learner, made_up_rows(data, many, data.max_length))
+    learner.free_memory()
+    return StepTime.through(few, short, many, long)
 
 
 def follows_on(began: Head, now: Head) -> bool:
@@ -108,16 +119,12 @@ class Trainer:
         self.busy_share: float | None = None  # of the time between those two, once that update is committed too
 
     async def pacer(self) -> Pacer:
-        """Return the pacer for the run in force. The first call for a run times a step."""
+        """Return the pacer for the run in force. The first call for a run times some steps."""
         run = self._head().run
         if self._pace is None or self._pace[0] is not run:
-            learner = run.learner
-            data = run.dataset.index
-            count = min(run.spec.inner.batch, TIMED_PASSES * learner.micro_batch * learner.ranks)
-            seconds = await asyncio.to_thread(time_step, learner, made_up_rows(data, count, data.max_length))
-            await asyncio.to_thread(learner.free_memory)
-            self._pace = run, Pacer(run.spec.inner, count, seconds)
-            self._deadline.note_step(seconds * run.spec.inner.batch / count)
+            step = await asyncio.to_thread(_time_steps, run)
+            self._pace = run, Pacer(run.spec.inner, step)
+            self._deadline.note_step(step.of(run.spec.inner.batch))
         return self._pace[1]
 
     def _batch_for(self, pacer: Pacer, seconds: float) -> int:
@@ -152,7 +159,7 @@ class Trainer:
         trained = await train_until_deadline(chain, head, round_, self._strategy, stop=stop, progress=progress, **about)
         rows = trained.update.rows
         seconds = trained.seconds + (ahead.seconds if ahead else 0)
-        pacer.observe(rows, seconds)
+        pacer.observe(rows, batch, seconds)
         self._deadline.note_step(seconds * batch / max(batch, rows))
         self._job = trained.job
         self._worked = seconds, time.monotonic()
@@ -178,20 +185,18 @@ class Trainer:
     async def go_on(self, update: Update, batch: int | None) -> None:
         """Start on the next round's rows, from the state that the last training's `update` lets it guess.
 
-        A step on the shared state is worth more. So a miner whose batch cannot grow takes as few ahead as will do.
+        A step on the shared state is worth more. So it takes as few ahead as will do.
         """
         assert self._job is not None
         chain = self._chain
         head = self._head()
-        inner = head.run.spec.inner
         pacer = await self.pacer()
         round_ = head.calendar.round(self._job.round + 1)
         self._sync_began = chain.last_seen, time.monotonic()
         syncing = (round_.start - chain.last_seen) * self._sync_block_time
         training = (self._deadline.stop(round_, chain.block_time) - round_.start) * chain.block_time
         job = replace(self._job, batch=batch or self._batch_for(pacer, syncing + training))
-        steps = pacer.steps_past(training, job.batch) if batch or job.batch == inner.max_batch else inner.steps
-        if steps:
+        if steps := pacer.steps_past(training, job.batch):
             self._ahead = TrainingAhead(chain, self._head, self._strategy, job, update, steps)
 
     async def stop_ahead(self) -> TrainingAhead | None:
