@@ -94,10 +94,10 @@ def contest(spec: Spec, dataset: Dataset, warm: int, rounds: int) -> Outcome:
 
 
 def crowded_contest(spec: Spec, dataset: Dataset, warm: int, rounds: int) -> list[Player]:
-    """`dodge` needs a validator that has room for only half its miners."""
+    """`dodge` needs a validator that has room for only half its miners. All have a stock miner's machine."""
     learner = Metered(spec.changed(scoring={"max_screened": len(CROWD) // 2}), dataset)
     with open_contest(learner, dataset, CLOCK, warm) as arena:
-        arena.seat([Player(name, dodge if name == "dodge" else NeverWaiting(CLOCK)) for name in CROWD])
+        arena.seat([Player(name, NeverWaiting(CLOCK, dodge if name == "dodge" else train)) for name in CROWD])
         for _ in range(rounds):
             arena.play(validators=1)
     return arena.players
