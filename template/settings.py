@@ -35,6 +35,7 @@ Port = Annotated[int, Field(ge=1, le=65535)]
 Positive = Annotated[int, Field(ge=1)]
 PrecisionChoice = Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase]
 WebAddress = Annotated[Url, Field(max_length=200), BeforeValidator(lambda url: url.strip().rstrip("/"))]
+TOKENS = {"HF_TOKEN", "WANDB_API_KEY"}
 
 
 def option(flags: str, variables: str, default: Any, description: str) -> Any:
@@ -47,15 +48,24 @@ def option(flags: str, variables: str, default: Any, description: str) -> Any:
     )
 
 
-def export_tokens() -> None:
-    """Copy the Hub's and W&B's tokens from `.env` to the environment, where their clients read them.
+def _make_private(file: Path) -> None:
+    """Where this user may not, the file is someone else's to guard."""
+    with suppress(OSError):
+        if (mode := file.stat().st_mode) & 0o077:
+            file.chmod(mode & 0o700)
 
-    They have no flags, which `ps` would show.
+
+def take_up_secrets() -> None:
+    """Keep other users from reading a `.env` that holds a key, and copy its tokens to the environment.
+
+    The Hub's and W&B's clients read them there. They have no flags, which `ps` would show.
     """
     with suppress(UnicodeDecodeError):  # which the settings report
-        for name, token in dotenv_values(".env", encoding="utf-8-sig").items():
-            if token and name.upper() in ("HF_TOKEN", "WANDB_API_KEY"):
-                os.environ.setdefault(name.upper(), token)
+        given = {name.upper(): value for name, value in dotenv_values(".env", encoding="utf-8-sig").items() if value}
+        if given.keys() & {*TOKENS, "BUCKET_SECRET"}:
+            _make_private(Path(".env"))
+        for name in given.keys() & TOKENS:
+            os.environ.setdefault(name, given[name])
 
 
 def host_of(url: str) -> str:

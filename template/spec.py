@@ -49,6 +49,10 @@ class Lora(Section):
     alpha: int = Field(16, ge=1)
     dropout: Fraction = 0.0
     targets: tuple[Annotated[str, Field(pattern=r"^[\w.-]{1,100}$")], ...] = Field(("all-linear",), min_length=1)
+    # Whose rows of the embedding and the head are trained too. If unset, they are found when the run starts.
+    tokens: tuple[Annotated[int, Field(ge=0)], ...] | None = Field(
+        None, max_length=1024, exclude_if=lambda t: t is None
+    )
 
     @model_validator(mode="after")
     def _all_or_some(self) -> Self:

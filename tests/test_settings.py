@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from template.errors import WaggleError
-from template.settings import Settings
+from template.settings import Settings, take_up_secrets
 from tests.kit import ROOT
 
 
@@ -73,3 +73,11 @@ def test_help_lists_each_flag_with_its_variable(flag, capsys):
 def test_the_example_file_names_every_setting():
     named = set(re.findall(r"^(?:# )?([A-Z_]+)=", (ROOT / ".env.example").read_text(), re.M))
     assert named >= {names[0] for names in Settings.names("variables").values()}
+
+
+@pytest.mark.parametrize(("line", "mode"), [("BUCKET_SECRET=abc", 0o600), ("NETUID=1", 0o644)])
+def test_a_dotenv_that_holds_a_key_is_made_private(line, mode):
+    (file := Path(".env")).write_text(line)
+    file.chmod(0o644)
+    take_up_secrets()
+    assert file.stat().st_mode & 0o777 == mode

@@ -12,7 +12,7 @@ from template.data.paths import AnyPath, as_path
 from template.errors import WaggleError
 from template.protocol import Receipt
 from template.report.journal import ScoreLog
-from template.settings import Compute, export_tokens
+from template.settings import Compute, take_up_secrets
 from template.spec import Spec
 from template.spec import load_spec as read_spec
 
@@ -115,7 +115,7 @@ class Evaluation:
 
 
 def _compute(flags: Sequence[str]) -> Compute:
-    export_tokens()
+    take_up_secrets()
     return Compute.parse(flags)
 
 

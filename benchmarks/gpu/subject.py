@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from template.averaging.parts import Layout
@@ -73,7 +74,7 @@ def packed_text(length: int, document: int) -> Dataset:
         for text in re.split(r"\n(?=def |class )", path.read_text(errors="replace"))
     ]
     vocabulary = Vocabulary(lambda texts: list(map(tokenizer.encode, texts)), tokenizer.bos, tokenizer.eos)
-    cells = document_cells(documents, vocabulary)
+    cells = np.concatenate(list(document_cells(documents, vocabulary)))
     packed = cells[: len(cells) // length * length].reshape(-1, length)
     chosen = packed[shuffled(len(packed), "rows")[:MOST_ROWS]]
     rows = [Row(tokens_of(row).astype("int32"), flags_of(row)) for row in chosen]

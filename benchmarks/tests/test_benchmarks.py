@@ -22,7 +22,7 @@ from template.training.job import Job, guess_after, train, train_on_a_guess
 from tests.kit import ROOT, make_learner, succeeded
 from tests.warm import Program
 
-OTHERS = ["bittensor", "hivemind", "aiobotocore", "aiohttp", "websockets", "loky", "ijson", "filetype", "s3fs"]
+OTHERS = ["bittensor", "hivemind", "aiobotocore", "aiohttp", "websockets", "loky", "filetype", "s3fs"]
 NO_SWARM = f"import runpy, sys; sys.modules.update(dict.fromkeys({OTHERS}))"
 WITHOUT_THE_SWARM = f"""
 {NO_SWARM}

@@ -8,7 +8,7 @@ from template import __version__
 from template.cli import data, devnet, models, operator, owner, plan, public, scores, trial
 from template.cli.common import MORE_FLAGS
 from template.process import refusals, staying_down_under_pm2
-from template.settings import Fetching, Training, export_tokens
+from template.settings import Fetching, Training, take_up_secrets
 
 app = typer.Typer(
     help="Train one language model with strangers, on Bittensor.",
@@ -54,5 +54,5 @@ def _options(
 
 def main() -> None:
     with staying_down_under_pm2(), refusals():
-        export_tokens()
+        take_up_secrets()
         app(prog_name="waggle")

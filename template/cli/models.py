@@ -3,6 +3,7 @@
 import shutil
 import sys
 import tempfile
+from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -87,6 +88,12 @@ def _on_tasks(tasks: "Tasks", folder: Path | None, saved: "Saved | None", comput
         return tasks.run(folder, pick_device(compute.device))
 
 
+def _unused_samples_file() -> Path:
+    """The current folder is the user's, so nothing in it is overwritten."""
+    names = chain(["samples.jsonl"], (f"samples-{number}.jsonl" for number in count(2)))
+    return next(path for path in map(Path, names) if not path.exists())
+
+
 def evaluate(
     context: typer.Context,
     folder: Annotated[Path, typer.Argument(help="A run's folder, an export, or a model on the Hub (OWNER/NAME).")],
@@ -115,7 +122,7 @@ def evaluate(
     saved = None if only_tasks else subject.load(compute, data)
     figures = {}
     if saved is not None:
-        answers = out or (folder if subject.is_a_run else Path()) / "samples.jsonl"
+        answers = out or (folder / "samples.jsonl" if subject.is_a_run else _unused_samples_file())
         figures = evaluate(
             saved,
             test=test,

@@ -9,8 +9,8 @@ from typing import Self
 
 from template.data.dataset import SHARD_FOLDER, Dataset
 from template.data.order import turns
-from template.data.output import Output, put_pages, put_rows
-from template.data.paths import AnyPath, PathName, as_path, copy, full_disk_errors, remote_errors
+from template.data.output import Output, holds, put_pages, put_rows
+from template.data.paths import AnyPath, PathName, as_path, full_disk_errors, link_or_write, remote_errors
 from template.data.progress import ProgressMeter, Report, unreported
 from template.data.shards import HELD_OUT_ROWS, Row, rows_in_a_shard
 from template.errors import WaggleError
@@ -107,23 +107,26 @@ def _validation_rows(given: Sequence[_WeightedSet]) -> list[Row]:
     return list(filter(None, takewhile(bool, (next(rows[number], None) for number in whose))))
 
 
-def _copy_all(blobs: Sequence[Blob], source: AnyPath, staged: AnyPath) -> None:
-    def copy_one(digest: str) -> None:
-        if not (target := staged / SHARD_FOLDER / digest).exists():
-            copy(source / SHARD_FOLDER / digest, target)
+def _copy_all(blobs: Sequence[Blob], source: _WeightedSet, staged: AnyPath) -> None:
+    """Raises WaggleError for a blob that does not match its digest."""
 
-    with remote_errors(source, "copy"), ThreadPoolExecutor(COPIES) as pool:
-        list(pool.map(copy_one, {blob.digest for blob in blobs}))
+    def copy_one(blob: Blob) -> None:
+        if not holds(staged, blob):
+            name = f"{SHARD_FOLDER}/{blob.digest}"
+            link_or_write(source.folder / name, staged / name, source.dataset.read(blob))
+
+    with remote_errors(source.folder, "copy"), ThreadPoolExecutor(COPIES) as pool:
+        list(pool.map(copy_one, set(blobs)))
 
 
 def _write(given: Sequence[_WeightedSet], staged: AnyPath, sets: tuple[PagedSet, ...], report: Report) -> DataIndex:
     first = given[0]
     meter = ProgressMeter("Copying", sum(one.shards for one in given), report)
-    _copy_all(list(first.index.tokenizer_files.values()), first.folder, staged)
+    _copy_all(list(first.index.tokenizer_files.values()), first, staged)
     for one in given:
-        _copy_all(one.index.test, one.folder, staged)
+        _copy_all(one.index.test, one, staged)
         for blobs, shards in one.training_blobs():
-            _copy_all(blobs, one.folder, staged)
+            _copy_all(blobs, one, staged)
             meter.add(shards)
     length = max(one.index.max_length for one in given)
     fields = {

@@ -11,7 +11,7 @@ from template.data.dataset import INDEX_FILE, SHARD_FOLDER
 from template.data.paths import HUB, AnyPath, PathName, as_path, names_in, remote_errors, remove, write
 from template.data.progress import ProgressMeter, Report
 from template.data.shards import Row, encode_shard
-from template.errors import WaggleError
+from template.errors import Setback, WaggleError
 from template.files import remove_leftovers, sole_use
 from template.protocol import Blob, DataIndex, DataPage, PagedSet, Shard, digest_of
 
@@ -26,6 +26,13 @@ def put_blob(folder: AnyPath, data: bytes) -> Blob:
     blob = Blob(digest=digest_of(data), size=len(data))
     write(folder / SHARD_FOLDER / blob.digest, data)
     return blob
+
+
+def holds(folder: AnyPath, blob: Blob) -> bool:
+    try:
+        return digest_of((folder / SHARD_FOLDER / blob.digest).read_bytes()) == blob.digest
+    except FileNotFoundError:
+        return False
 
 
 def put_rows(folder: AnyPath, rows: list[Row], shard_rows: int) -> tuple[Shard, ...]:
@@ -67,6 +74,16 @@ def put_index(folder: AnyPath, index: DataIndex) -> None:
             "Use less data or fewer held-out files, or a larger --max-length."
         )
     write(folder / INDEX_FILE, encoded)
+
+
+def _check_all_there(folder: AnyPath, index: DataIndex) -> None:
+    """Each blob's bytes were checked when this job wrote it or took it up. One may have been removed since."""
+    there = names_in(folder / SHARD_FOLDER)
+    pages = [page for each in index.sets for page in each.pages]
+    paged = (DataPage.decode((folder / SHARD_FOLDER / page.digest).read_bytes()).shards for page in pages)
+    for blob in chain(index.blobs, pages, chain.from_iterable(paged)):
+        if blob.digest not in there:
+            raise Setback(f"The shard {blob.digest} was removed from {folder} while the job ran. Run it again.")
 
 
 def _on_the_hub(out: AnyPath) -> bool:
@@ -125,6 +142,7 @@ class Output:
         return self.out if self.work.parent == self.out else self.work / f"data-{job}"
 
     def finish(self, staged: AnyPath, index: DataIndex, report: Report) -> None:
+        _check_all_there(staged, index)
         if not isinstance(self.out, Path):
             put_blob(staged, index.encode())  # a --data-url must have it among the shards
         if isinstance(staged, Path):

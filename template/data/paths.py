@@ -3,10 +3,10 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from upath import UPath
 
@@ -17,6 +17,7 @@ from template.files import replacing
 HUB = "hf://"
 S3 = "s3://"
 S3_CURE = "Check the name, and AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL"
+STAMPS = ("size", "mtime", "ETag", "blob_id")  # here, in S3 and on the Hub
 READ_AHEAD = 4 << 20  # bytes
 
 AnyPath = Path | UPath
@@ -55,13 +56,30 @@ def write(file: AnyPath, data: bytes) -> None:
         opened.write(data)
 
 
-def copy(source: AnyPath, target: AnyPath) -> None:
-    """Copy a file that never changes. Within one disk this is a hard link, which takes no room."""
+def link_or_write(source: AnyPath, target: AnyPath, data: bytes) -> None:
+    """Copy a file that holds `data` and never changes. Within one disk this is a hard link, which takes no room."""
     if isinstance(source, Path) and isinstance(target, Path):
         target.parent.mkdir(parents=True, exist_ok=True)
         with suppress(OSError):  # as on another disk
             return target.hardlink_to(source)
-    return write(target, source.read_bytes())
+    return write(target, data)
+
+
+def stamp_in(about: Mapping[str, Any]) -> str:
+    """What changes when a file does, from what fsspec says of it."""
+    return repr([about.get(key) for key in STAMPS])
+
+
+def about_file(file: AnyPath) -> dict[str, Any]:
+    if isinstance(file, Path):
+        found = file.stat()
+        return {"size": found.st_size, "mtime": found.st_mtime_ns}
+    file.fs.invalidate_cache(file.path)
+    return dict(file.fs.info(file.path))
+
+
+def stamp_of(file: AnyPath) -> str:
+    return stamp_in(about_file(file))
 
 
 def names_in(folder: AnyPath) -> set[str]:

@@ -36,6 +36,11 @@ class Row:
         """How many tokens the loss counts."""
         return int(np.count_nonzero(self.flags[1:] == TRAINED))
 
+    def documents(self) -> list["Row"]:
+        """Each of its documents that has a token to train, as a row of its own."""
+        starts = np.flatnonzero(self.flags[1:] & STARTS) + 1
+        return [row for row in map(Row, np.split(self.tokens, starts), np.split(self.flags, starts)) if row.targets]
+
 
 def encode_shard(rows: Sequence[Row]) -> bytes:
     tokens = np.concatenate([row.tokens for row in rows])

@@ -19,7 +19,7 @@ class Tokenizer(Protocol):
 
     name: str
     size: int
-    bos: list[int]  # what starts a document: one token or none
+    bos: list[int]  # what starts a document
     eos: int
 
     def encode(self, text: str) -> list[int]:
@@ -59,14 +59,16 @@ class Pretrained:
         if self.loaded.eos_token_id is None:
             raise WaggleError(f"The tokenizer {name} has no end-of-text token. Use a causal language model's.")
         self.eos: int = self.loaded.eos_token_id
-        self.bos = [self.loaded.bos_token_id] * (self.loaded.encode("a")[0] == self.loaded.bos_token_id)
+        opened: list[int] = self.loaded.encode("a")
+        self.bos = opened[: opened.index(self.encode("a")[0])]
 
     def encode(self, text: str) -> list[int]:
         return list(self.loaded.encode(text, add_special_tokens=False, verbose=False))
 
     def files(self) -> dict[str, bytes]:
         with tempfile.TemporaryDirectory() as folder:
-            self.loaded.save_pretrained(folder)
+            several = isinstance(self.loaded.chat_template, dict)  # which would go in a folder of their own
+            self.loaded.save_pretrained(folder, save_jinja_files=not several)
             return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir()) if path.is_file()}
 
 

@@ -27,7 +27,7 @@ from template.node.view import ChainView
 from template.process import refusals, run_until_stopped, share_one_heap, staying_down_under_pm2
 from template.report.logs import describe_machine, start_logging
 from template.report.telemetry import Phases, Telemetry
-from template.settings import Settings, export_tokens
+from template.settings import Settings, take_up_secrets
 from template.storage.blobs import PUBLIC, Blobs
 from template.storage.bucket import Bucket
 from template.storage.checkpoints import Checkpoints
@@ -207,7 +207,7 @@ def launch(role: str, life: Callable[[Node], Awaitable[None]], argv: Sequence[st
 
     with staying_down_under_pm2(), refusals():
         settings = Settings.parse(argv, role)
-        export_tokens()
+        take_up_secrets()
         share_one_heap()
         with leading(settings):
             updater = (

@@ -12,26 +12,25 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, Self, TypeVar
 
-import filelock
 from packaging.version import Version
 
 import template
 from template import __version__
 from template.errors import EXIT_TO_BE_RESTARTED, Setback, WaggleError
+from template.switching import ENVIRONMENT, ENVIRONMENTS, Switch
 
 if TYPE_CHECKING:  # it brings in the SDK, which `waggle upgrade` does without
     from template.node.health import Health
 
-ENVIRONMENT = ".venv"  # a link into the next, after the first upgrade
-ENVIRONMENTS = ".venvs"
+MADE_HERE = ".made-by-waggle-upgrade"  # a file in each environment that a later upgrade may delete
 EXTRAS = {"wandb": "wandb", "tensorboard": "tensorboard", "ray": "ray", "eval": "lm_eval"}  # each with its module
 CHECK = "import neurons.miner, neurons.validator, template.cli, waggle; print(waggle.__version__)"
 GIT_SECONDS = 600
@@ -82,6 +81,7 @@ class Checkout:
         self.root = root
         self.python = root / ENVIRONMENT / "bin" / "python"
         self._environments = root / ENVIRONMENTS
+        self._switch = Switch(root)
         self._extras = ",".join(extra for extra, module in EXTRAS.items() if find_spec(module))
         self._base_python = str(Path(sys.executable).resolve())
 
@@ -113,13 +113,6 @@ class Checkout:
         newest = max(map(Release, _RELEASE_TAG.findall(listed)), key=lambda release: release.version, default=None)
         return newest if newest and newest.version > Version(template.__version__) else None
 
-    @contextmanager
-    def _alone(self) -> Iterator[None]:
-        """Two neurons may share a checkout."""
-        self._environments.mkdir(exist_ok=True)
-        with filelock.FileLock(self._environments / "lock"):
-            yield
-
     def _home(self, release: Release) -> Path:
         return self._environments / release.tag
 
@@ -147,58 +140,61 @@ class Checkout:
         if said.splitlines()[-1:] != [str(release.version)]:
             raise Unsound(f"The tag {release.tag} holds release {said[-40:]}.")
 
+    def _claim(self, home: Path) -> None:
+        if home.exists() and any(home.iterdir()) and not (home / MADE_HERE).exists():
+            raise WaggleError(f"The release goes in {home}, which an upgrade did not make. Move that folder away.")
+        home.mkdir(exist_ok=True)
+        (home / MADE_HERE).touch()
+
     def stage(self, release: Release) -> None:
         """Raises WaggleError, and then nothing of it is left."""
-        with self._alone():
+        with self._switch.locked():
             self._check_clean()
             tag = f"refs/tags/{release.tag}"
             self._git("fetch", "--no-tags", self._remote(), f"+{tag}:{tag}", doing=f"fetch {release.tag}")
             if self._is_in_use(release):  # as when another neuron has taken it up
                 return
+            self._claim(home := self._home(release))
             with tempfile.TemporaryDirectory(dir=self._environments, prefix=".source-") as source:
                 self._git("worktree", "add", "--detach", source, tag)
                 try:
                     self._install(release, Path(source))
                 except WaggleError:
-                    shutil.rmtree(self._home(release), ignore_errors=True)
+                    shutil.rmtree(home, ignore_errors=True)
                     raise
                 finally:
                     self._git("worktree", "remove", "--force", source)
 
-    def _link(self, home: Path) -> Path:
-        """Returns where the environment that was in use lies now."""
-        link = self.root / ENVIRONMENT
-        before = link.resolve() if link.is_symlink() else self._environments / "first"
-        (new := self._environments / ".link").unlink(missing_ok=True)
-        new.symlink_to(home.relative_to(self.root))
-        if not link.is_symlink():
-            shutil.rmtree(before, ignore_errors=True)
-            link.rename(before)
-        new.replace(link)
-        return before
+    def _keep_own_commits(self, release: Release) -> None:
+        """The operator's own are not in the release. Any that no branch or tag has are given a branch."""
+        if self._git("for-each-ref", "--contains", "HEAD"):
+            return
+        branch = f"before-{release.tag}-{self._git('rev-parse', '--short', 'HEAD')}"
+        self._git("branch", branch)
+        log.warning("Your own commits are not part of %s. They are kept on the branch %s.", release.tag, branch)
 
     def switch(self, release: Release) -> None:
         """It must be staged. Raises WaggleError, and then the checkout and its environment are as they were."""
-        with self._alone():
+        with self._switch.locked():
             if self._is_at(release):
                 return
             self._check_clean()
+            self._keep_own_commits(release)
+            kept = {(self.root / ENVIRONMENT).resolve(), self._home(release)}
             was = self._git("branch", "--show-current") or self._git("rev-parse", "HEAD")
-            built = {path: path.read_bytes() for path in self.root.glob("template/**/*.so")}
-            self._git("checkout", "--detach", f"refs/tags/{release.tag}", doing=f"check out {release.tag}")
+            self._switch.begin(was, self._home(release))
             try:
+                self._git("checkout", "--detach", f"refs/tags/{release.tag}", doing=f"check out {release.tag}")
                 self._install(release, self.root)
-            except BaseException:
-                self._git("checkout", was, doing=f"go back to {was}")
-                for path, data in built.items():  # a new file, as running programs have the old one mapped
-                    path.unlink(missing_ok=True)
-                    path.write_bytes(data)
-                raise
-            kept = {self._link(self._home(release)), self._home(release)}
-            for home in self._environments.iterdir():
-                if home.is_dir() and home not in kept:
-                    with suppress(OSError):
-                        shutil.rmtree(home)
+                self._switch.confirm()
+            finally:
+                try:
+                    self._switch.settle()
+                except subprocess.CalledProcessError as error:
+                    raise Setback(f"Could not go back to {was}. See `git status` in {self.root}.") from error
+            for marker in self._environments.glob(f"*/{MADE_HERE}"):
+                if marker.parent not in kept:
+                    shutil.rmtree(marker.parent, ignore_errors=True)
 
 
 async def _without_delaying_a_stop(work: Callable[[], T]) -> T:

@@ -33,7 +33,8 @@ def sign_charter(spec: Spec, dataset: Dataset, owner: Wallet, netuid: int, **ter
             "Set public = true and no corpus under [data], or leave out --data-url and give validators --neuron.data."
         )
     dataset.check_fits(spec)
-    build_model(spec := pin(spec, dataset), dataset.index)
+    amended = terms["after"].spec if terms.get("amends") else None
+    build_model(spec := pin(spec, dataset, amended), dataset.index)
     return _signed(owner, netuid, spec, **terms)
 
 

@@ -1,6 +1,7 @@
 """One operator's own S3 bucket, under one prefix."""
 
 import asyncio
+import hashlib
 import random
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -119,11 +120,19 @@ class Bucket:
             pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._name, Prefix=self._prefix)
             return [o["Key"].removeprefix(self._prefix) async for page in pages for o in page.get("Contents", ())]
 
-    async def has(self, name: str) -> bool:
-        """Whether the object exists. This asks for a listing, since a refused HEAD request does not say why."""
+    async def _entry(self, name: str) -> dict[str, Any] | None:
+        """This asks for a listing, since a refused HEAD request does not say why."""
         with _explained():
             found = await self._client.list_objects_v2(Bucket=self._name, Prefix=self._prefix + name, MaxKeys=1)
-        return any(entry["Key"] == self._prefix + name for entry in found.get("Contents", ()))
+        return next((entry for entry in found.get("Contents", ()) if entry["Key"] == self._prefix + name), None)
+
+    async def has(self, name: str) -> bool:
+        return await self._entry(name) is not None
+
+    async def holds(self, name: str, data: bytes) -> bool:
+        """Whether `put` has stored just these bytes. It is never so where ETags are not MD5, as under KMS."""
+        entry = await self._entry(name)
+        return entry is not None and entry["ETag"].strip('"') == hashlib.md5(data, usedforsecurity=False).hexdigest()
 
     async def delete(self, name: str) -> None:
         with _explained():

@@ -23,11 +23,15 @@ class _Upload:
         self._blobs = (*index.train, *index.tokenizer_files.values())
         self._meter = ProgressMeter("Uploading", len(self._blobs) + sum(paged.shards for paged in index.sets), report)
 
-    async def _blob(self, blob: Blob) -> None:
-        if not (earlier := await self._bucket.has(blob.digest)):
-            data = await asyncio.to_thread(self._dataset.read, blob)
+    async def _put(self, blob: Blob) -> bool:
+        """Returns whether the bucket had these very bytes. Reading them checks their digest."""
+        data = await asyncio.to_thread(self._dataset.read, blob)
+        if not (earlier := await self._bucket.holds(blob.digest, data)):
             await self._bucket.put(blob.digest, data)
-        self._meter.add(1, earlier=earlier)
+        return earlier
+
+    async def _blob(self, blob: Blob) -> None:
+        self._meter.add(1, earlier=await self._put(blob))
 
     async def _withdraw(self, held_out: Blob) -> None:
         """Earlier releases uploaded these too."""
@@ -35,13 +39,9 @@ class _Upload:
             await self._bucket.delete(held_out.digest)
 
     async def _set(self, number: int, paged: PagedSet) -> None:
-        """Upload one set. A page goes up after its shards, so a page that is there stands for them all."""
         for at, page in enumerate(paged.pages):
-            if await self._bucket.has(page.digest):
-                self._meter.add(min(paged.page_shards, paged.shards - at * paged.page_shards), earlier=True)
-                continue
             await each(self._blob, await asyncio.to_thread(self._dataset.page, number, at), SHARD_UPLOADS)
-            await self._bucket.put(page.digest, await asyncio.to_thread(self._dataset.read, page))
+            await self._put(page)
 
     async def run(self) -> None:
         index = self._dataset.index

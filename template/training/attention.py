@@ -24,6 +24,7 @@ _FLASH_SHARES_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters 
 NAME = "waggle_documents"
 WINDOWS = ("sliding_window", "attention_chunk_size")  # config fields that limit how far a token looks back
 UNSUPPORTED = ("softcap", "s_aux", "position_bias")  # arguments of attention that change its scores
+ROUNDING = 2e-5  # of the largest logit, in fp32
 log = logging.getLogger(__name__)
 
 
@@ -166,6 +167,21 @@ def model_inputs(batch: Batch, *, by_document: bool, flash: bool = False) -> dic
     # transformers takes a mask of four dimensions as ready, and so neither makes one nor asks the device about it.
     ready = torch.empty(0, 0, 0, 0, dtype=torch.bool, device=device)
     return inputs | {"attention_mask": ready, "document_bounds": bounds}
+
+
+@torch.no_grad()
+def keeps_documents_apart(model: CausalLM) -> bool:
+    """Whether a packed document gets the logits that it would get alone.
+
+    A convolution or a recurrence does not know where documents start. While it is untrained, its logits may hide that.
+    """
+    if getattr(model, "_is_stateful", False) or any(isinstance(layer, nn.Conv1d) for layer in model.modules()):
+        return False
+    tokens = torch.tensor([[1, 0, 1, 0, 1, 1]], device=model.device)
+    positions = torch.tensor([[0, 1, 2] * 2], device=model.device)
+    packed = model.eval()(input_ids=tokens, position_ids=positions, use_cache=False).logits[:, 3:]
+    alone = model(input_ids=tokens[:, 3:], use_cache=False).logits
+    return torch.allclose(packed, alone, rtol=0, atol=ROUNDING * float(alone.abs().max()))
 
 
 @torch.no_grad()

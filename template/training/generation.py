@@ -4,6 +4,7 @@ import re
 import string
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
 from statistics import fmean
@@ -11,9 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import GenerationConfig
 
+from template.data.prepare.chat_templates import reply_ends
 from template.data.shards import TRAINED, Row
 from template.training.learner import Learner
+from template.training.model import CausalLM
 
 _LAST_NUMBER = re.compile(r"(-?\d[\d,]*(?:\.\d+)?)[\s.%]*$")
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -59,22 +63,37 @@ def _prompt_length(row: Row) -> int:
     return int(untrained[-1]) + 1 if len(untrained) else len(row) // 2
 
 
+def end_tokens(model: CausalLM, tokenizer: Any) -> list[int]:
+    """Each token at which generation stops: those that training puts after an answer, and those of the base."""
+    named = [
+        getattr(config, "eos_token_id", None) for config in (model.generation_config, model.config.get_text_config())
+    ]
+    base = [token for each in named if each is not None for token in np.atleast_1d(each).tolist()]
+    return list(dict.fromkeys([*base, tokenizer.eos_token_id, *reply_ends(tokenizer)]))
+
+
+@contextmanager
+def _generating_by(model: CausalLM, settings: GenerationConfig) -> Iterator[None]:
+    """Whatever a call leaves unset, transformers takes from the model's own settings, such as a repetition penalty."""
+    base = model.get_base_model() if hasattr(model, "peft_config") else model
+    own = base.generation_config
+    base.generation_config = settings
+    try:
+        yield
+    finally:
+        base.generation_config = own
+
+
 def generate(learner: Learner, tokenizer: Any, rows: Iterable[Row], max_new_tokens: int) -> Iterator[Sample]:
     """Greedy, and one row at a time, so that padding has no say in the answer."""
     model = learner.model.eval()
-    end = tokenizer.eos_token_id
-    ends = [end, *np.atleast_1d(model.generation_config.eos_token_id or end).tolist()]  # a chat turn may have its own
+    plain = GenerationConfig(eos_token_id=end_tokens(model, tokenizer), pad_token_id=tokenizer.eos_token_id)
     positions = getattr(model.config, "max_position_embeddings", 1 << 30)
     for row in rows:
         length = _prompt_length(row)
         prompt = torch.tensor(row.tokens[None, :length], dtype=torch.long, device=learner.device)
-        output = model.generate(
-            input_ids=prompt,
-            attention_mask=torch.ones_like(prompt),
-            max_new_tokens=min(max_new_tokens, positions - length),
-            do_sample=False,
-            eos_token_id=ends,
-            pad_token_id=end,
-        )
+        with _generating_by(model, plain):
+            most = min(max_new_tokens, positions - length)
+            output = model.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=most)
         answers = (row.tokens[length:].tolist(), output[0, length:].tolist())
         yield Sample(tokenizer.decode(prompt[0]), *(tokenizer.decode(a, skip_special_tokens=True) for a in answers))

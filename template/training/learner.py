@@ -19,7 +19,7 @@ from template.errors import WaggleError, first_line
 from template.protocol import DataIndex
 from template.settings import Compute
 from template.spec import Spec
-from template.training.attention import attend_by_document, flash_works, model_inputs
+from template.training.attention import attend_by_document, flash_works, keeps_documents_apart, model_inputs
 from template.training.batches import collate
 from template.training.blocks import Blocks
 from template.training.devices import computing_in, fast_precisions, is_out_of_memory, pick_device
@@ -119,6 +119,7 @@ class Learner:
 
     ranks = 1
     sharded = False
+    _packs = True  # whether a row may hold several documents
     _router: RouterLoss | None = None
     _host = torch.device("cpu")  # where weights and the optimisers' memory are gathered
 
@@ -162,7 +163,10 @@ class Learner:
     def _prepare(self, model: CausalLM, data: DataIndex) -> None:
         """Take up a model, and give it its faster forms."""
         self.model = model
-        self._by_document = attend_by_document(model, data.max_length)
+        self._packs = keeps_documents_apart(model)
+        if not self._packs:
+            log.info("This model carries state along a row, so it takes each document as a row of its own")
+        self._by_document = self._packs and attend_by_document(model, data.max_length)
         self._losses_of = TokenLosses(model)
         self._router = RouterLoss.of(model)
         fuse_layers(model)
@@ -292,6 +296,10 @@ class Learner:
         batch = collate(rows, self.device)
         return self._losses_of(batch, model_inputs(batch, by_document=self._by_document, flash=self._flash))
 
+    def _as_taken(self, rows: Sequence[Row]) -> Sequence[Row]:
+        """The same trained tokens, in the same order, in rows that the model can take."""
+        return rows if self._packs else [document for row in rows for document in row.documents()]
+
     def _micro_batches(self, rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
         return (rows[at : at + self.micro_batch] for at in range(0, len(rows), self.micro_batch))
 
@@ -351,8 +359,9 @@ class Learner:
     def losses(self, rows: Sequence[Row], precision: str = "fp32") -> Losses:
         """`precision` is fp32 or one of `score_precisions`. The host waits for the device once, at the end."""
         self.model.eval()
-        order = np.argsort([len(row) for row in rows], kind="stable")  # rows of a length need no padding
-        found = self._all_row_losses([rows[at] for at in order], precision)
+        taken = self._as_taken(rows)
+        order = np.argsort([len(row) for row in taken], kind="stable")  # rows of a length need no padding
+        found = self._all_row_losses([taken[at] for at in order], precision)
         each = torch.cat([found[at] for at in np.argsort(order)]).cpu().double().numpy()
         return Losses(each, np.array([row.targets for row in rows]))
 
@@ -391,6 +400,7 @@ class Learner:
         fp16 waits at all, once, to see whether its gradients have overflowed.
         """
         self.model.train()
+        rows = rows if self._packs else sorted(self._as_taken(rows), key=len)
         # Each token counts alike, however the step is split into micro-batches and ranks.
         loss = self._gradient(rows, 1 / max(1, sum(row.targets for row in rows)))
         for optimizer in self.optimizers:

@@ -1,9 +1,8 @@
 """Finding and building the spec's model: from scratch or pretrained, whole or with a LoRA adapter."""
 
-import json
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,12 @@ from torch import nn
 
 from template.data import hub
 from template.data.dataset import Dataset
-from template.data.tokenizers import has_tokenizer, load_folder, vocabulary_digest
+from template.data.tokenizers import has_tokenizer, load_folder, stored_tokenizer
 from template.errors import WaggleError, suggest
 from template.protocol import DataIndex
 from template.spec import Lora, Model, Spec
 from template.training.frozen import compute_in_fp32, matrices_in, stored_dtype
+from template.training.new_tokens import make_room_for_tokens, rows_to_train, untrained_tokens
 from template.training.sizing import check_size
 
 CausalLM = Any  # a transformers model, or peft's wrapper of one
@@ -56,8 +56,12 @@ def stored_config(model: Model) -> dict[str, Any]:
     """A pretrained model's config.json, which is all of it that is downloaded. Raises WaggleError."""
     folder = hub.download(model.hub, model.revision, ["config.json"]) if model.hub else Path(str(model.path))
     with model_errors():
-        stored: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
-    return stored
+        return _read_config(folder)
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    """By transformers' own reader, since it writes an infinite value in a way of its own."""
+    return transformers.PreTrainedConfig._dict_from_json_file(folder / "config.json")  # type: ignore[no-any-return]
 
 
 def config_of(model: Model, vocab_size: int = 0) -> "transformers.PreTrainedConfig":
@@ -105,14 +109,9 @@ def load_whole(folder: Path, config: "transformers.PreTrainedConfig", device: to
     return loaded
 
 
-def _pretrained(model: Model, data: DataIndex, load: Load) -> CausalLM:
-    folder = model_folder(model)
+def _pretrained(model: Model, folder: Path, load: Load) -> CausalLM:
     name = model.hub or model.path
-    if has_tokenizer(folder):
-        tokenizer = load_folder(folder)
-        if len(tokenizer) != data.vocab_size or data.vocabulary not in (None, vocabulary_digest(tokenizer)):
-            raise WaggleError(f"The data was tokenized with {data.tokenizer}. Prepare it with --tokenizer {name}.")
-    stored = json.loads((folder / "config.json").read_bytes())
+    stored = _read_config(folder)
     if "quantization_config" in stored or not any(folder.glob("model*.safetensors")):
         raise WaggleError(f"{name} has no plain safetensors weights. Use a model that has, and is not quantized.")
     config = configure(stored["model_type"], stored, model.config)
@@ -120,7 +119,6 @@ def _pretrained(model: Model, data: DataIndex, load: Load) -> CausalLM:
         check_size(config)
         config.name_or_path = name
         loaded = load(folder, config)
-    compute_in_fp32(loaded)
     loaded.name_or_path = loaded.config.name_or_path = name
     return loaded
 
@@ -131,7 +129,8 @@ def _from_scratch(model: Model, data: DataIndex) -> CausalLM:
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
-def adapt(model: CausalLM, lora: Lora, revision: str | None) -> CausalLM:
+def adapt(model: CausalLM, lora: Lora, revision: str | None, tokens: Sequence[int] = ()) -> CausalLM:
+    """The embedding's and the head's rows for `tokens` are trained too."""
     import peft
 
     conv = transformers.pytorch_utils.Conv1D
@@ -140,15 +139,29 @@ def adapt(model: CausalLM, lora: Lora, revision: str | None) -> CausalLM:
         if not any(f".{name}".endswith(f".{target}") for name in layers):
             names = {name.rpartition(".")[2] for name in layers}
             raise WaggleError(f"model.lora.targets: the model has no layer {target!r}. {suggest(target, names)}")
+    routers = [name for name, layer in layers.items() if "Router" in type(layer).__name__]  # which return tuples
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
         target_modules="all-linear" if "all-linear" in lora.targets else list(lora.targets),
+        exclude_modules=routers or None,
         fan_in_fan_out=any(isinstance(layer, conv) for layer in layers.values()),
+        trainable_token_indices=rows_to_train(model, tokens, lora) or None,
     )
     return peft.get_peft_model(model, config, revision=revision)
+
+
+def _note_what_is_not_adapted(model: CausalLM) -> None:
+    """`all-linear` finds layers, and the experts of a mixture may be slices of one tensor."""
+    stacked = [
+        name
+        for name, each in model.named_parameters()
+        if each.ndim == 3 and "expert" in name and "base_layer" not in name and not each.requires_grad
+    ]
+    if kinds := sorted({".".join(name.split(".")[-2:]) for name in stacked}):
+        log.warning("all-linear does not reach fused experts, so these stay frozen: %s", ", ".join(kinds))
 
 
 @contextmanager
@@ -170,10 +183,23 @@ def build_model(spec: Spec, data: DataIndex, load: Load = load_whole) -> CausalL
     transformers.logging.disable_progress_bar()
     with _building, model_errors():
         torch.manual_seed(spec.seed)
-        model = _from_scratch(spec.model, data) if spec.model.architecture else _pretrained(spec.model, data, load)
+        lora = spec.model.lora
+        tokens = set((lora and lora.tokens) or ())
+        if spec.model.architecture:
+            model = _from_scratch(spec.model, data)
+        else:
+            model = _pretrained(spec.model, folder := model_folder(spec.model), load)
+            tokens.update(make_room_for_tokens(model, folder, data.vocab_size))
+            for end in (model.get_input_embeddings(), model.get_output_embeddings()) if tokens else ():
+                end.float()  # as some of their rows are trained
+            compute_in_fp32(model)
         _check_fits(model.config.get_text_config(), data)
-        _check_attention(model.eval(), data)
-        return model if spec.model.lora is None else adapt(model, spec.model.lora, spec.model.revision)
+        if lora is not None:
+            model = adapt(model, lora, spec.model.revision, sorted(tokens))
+        if lora is not None and "all-linear" in lora.targets:
+            _note_what_is_not_adapted(model)
+        _check_causal(model.eval())
+        return model
 
 
 def _check_fits(config: "transformers.PreTrainedConfig", data: DataIndex) -> None:
@@ -183,7 +209,7 @@ def _check_fits(config: "transformers.PreTrainedConfig", data: DataIndex) -> Non
             f"{config.vocab_size}. Prepare the data with the model's tokenizer."
         )
     positions = getattr(config, "max_position_embeddings", data.max_length)
-    if positions < data.max_length:
+    if 0 < positions < data.max_length:
         raise WaggleError(
             f"The data has rows of {data.max_length} tokens and the model has {positions} positions. "
             f"Prepare the data with --max-length {positions}."
@@ -191,16 +217,20 @@ def _check_fits(config: "transformers.PreTrainedConfig", data: DataIndex) -> Non
 
 
 @torch.no_grad()
-def _check_attention(model: CausalLM, data: DataIndex) -> None:
+def _check_causal(model: CausalLM) -> None:
     """Run the model once, which finds sizes that do not fit, and see which tokens reach which."""
-    tokens = torch.tensor([[0, 0, 1, 1], [0, 0, 1, 0], [1, 0, 1, 1]], device=model.device)
-    positions = torch.tensor([[0, 1, 0, 1]] * 3, device=model.device)
-    plain, later_changed, _ = model(input_ids=tokens, use_cache=False).logits[:, 2]
+    tokens = torch.tensor([[0, 0, 1, 1], [0, 0, 1, 0]], device=model.device)
+    if any(hasattr(layer, "layers_are_rescaled") for layer in model.modules()):
+        raise WaggleError("RWKV rescales its weights in place whenever it is measured. Use another model.")
+    shapes = []
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape[:-1])):
+        plain, later_changed = model(input_ids=tokens, use_cache=False).logits[:, 2]
+    if shapes != [tokens.shape]:
+        raise WaggleError(f"This {model.config.model_type} model's head does not take one vector a token. Use another.")
     if not torch.allclose(plain, later_changed, atol=1e-5 * float(plain.abs().max())):
-        raise WaggleError(f"{type(model).__name__} sees the tokens that it should predict. Use a causal model.")
-    packed = model(input_ids=tokens, position_ids=positions, use_cache=False).logits[:, 3]
-    if not data.answers and not torch.allclose(packed[0], packed[2], atol=1e-4):
-        log.warning("%s lets packed documents attend to each other", type(model).__name__)
+        raise WaggleError(
+            f"This {model.config.model_type} model sees the tokens that it should predict. Use a causal model."
+        )
 
 
 def embedding_ids(model: CausalLM) -> set[int]:
@@ -221,10 +251,35 @@ def located(spec: Spec, model: Path | None) -> Spec:
     return spec.changed(model={"path": str(model.expanduser().resolve())}) if model and spec.model.digest else spec
 
 
-def pin(spec: Spec, dataset: Dataset) -> Spec:
-    """The spec with its data named by digest, and its model by commit or digest. A local model keeps its path."""
+def check_tokenizer(model: Model, dataset: Dataset) -> None:
+    """Raises WaggleError unless the data's tokenizer is a pretrained model's own, or that with added tokens."""
+    if not has_tokenizer(folder := model_folder(model)):
+        return
+    own = load_folder(folder).get_vocab()
+    if not own.items() <= stored_tokenizer(dataset.index, dataset.read).get_vocab().items():
+        name = model.hub or model.path
+        raise WaggleError(f"The data was tokenized with {dataset.index.tokenizer}. Prepare it with --tokenizer {name}.")
+
+
+def _with_tokens(spec: Spec, lora: Lora, dataset: Dataset, earlier: Spec | None) -> Spec:
+    """A run that goes on keeps its own, as they are among its weights."""
+    tokens = lora.tokens
+    if tokens is None and earlier is not None:
+        tokens = earlier.model.lora.tokens if earlier.model.lora else None
+    elif tokens is None:
+        tokens = untrained_tokens(model_folder(spec.model), config_of(spec.model).get_text_config().vocab_size, dataset)
+    return spec.changed(model={"lora": lora.model_dump() | {"tokens": tokens or None}})
+
+
+def pin(spec: Spec, dataset: Dataset, earlier: Spec | None = None) -> Spec:
+    """The spec with its data named by digest, and its model by commit or digest. A local model keeps its path.
+
+    `earlier` is the spec so far, of a run that goes on.
+    """
     spec = spec.changed(data={"digest": dataset.index.digest, "path": None, "corpus": None})
     if spec.model.architecture:
         return spec
+    check_tokenizer(spec.model, dataset)
+    spec = _with_tokens(spec, spec.model.lora, dataset, earlier) if spec.model.lora else spec
     folder = model_folder(spec.model)
     return spec.changed(model={"revision": folder.name} if spec.model.hub else {"digest": hub.folder_digest(folder)})

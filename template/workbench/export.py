@@ -1,19 +1,28 @@
 """`waggle export`: a checkpoint as a folder that transformers or peft loads."""
 
 import json
+import os
+import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import HfApi, ModelCardData, RepoUrl
+from huggingface_hub.errors import StrictDataclassError
+from transformers import GenerationConfig
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from template import __version__
 from template.data.hub import hub_errors
+from template.data.paths import full_disk_errors
 from template.errors import WaggleError, suggest
 from template.files import new_folder
 from template.storage.blobs import Blobs
 from template.storage.checkpoints import keep_sample, keep_tokenizer
+from template.training.generation import end_tokens
 from template.training.model import CausalLM
 from template.workbench.saved import ABOUT_FILE, INPUTS_FOLDER, Saved
 
@@ -69,16 +78,49 @@ def _convert(parameters: Iterable[torch.nn.Parameter], dtype: str) -> None:
 def _merged(model: CausalLM, dtype: str) -> CausalLM:
     """The model with its adapter merged in. Each layer is merged in fp32, since 16 bits would round much of it away."""
     from peft.tuners.lora import LoraLayer
+    from peft.tuners.trainable_tokens import TrainableTokensLayer
 
     ends = [model.get_input_embeddings(), model.get_output_embeddings()]
     embedding, head = (getattr(end, "base_layer", end) for end in ends)
-    if embedding.weight is head.weight and [embedding, head] != ends:  # merging into one would change both
-        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    if any(isinstance(end, LoraLayer) for end in ends) and embedding.weight is head.weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())  # or merging into one would change both
         model.config.tie_word_embeddings = False
-    for layer in [each for each in model.modules() if isinstance(each, LoraLayer)]:
+    for layer in [each for each in model.modules() if isinstance(each, LoraLayer | TrainableTokensLayer)]:
         layer.float().merge()
         _convert(layer.parameters(), dtype)
     return model.unload()
+
+
+def _name_the_ends(model: CausalLM, tokenizer: Any) -> None:
+    """In both files, since servers differ in which they read."""
+    ends = end_tokens(model, tokenizer)
+    model.generation_config.eos_token_id = ends if len(ends) > 1 else ends[0]
+    model.generation_config._from_model_config = False  # or transformers would take the other file's
+    config = model.config.get_text_config()
+    with suppress(StrictDataclassError):  # some families' configs take only one
+        config.eos_token_id = model.generation_config.eos_token_id
+
+
+def _save_whole(model: CausalLM, folder: Path) -> None:
+    """transformers refuses to save generation settings that it loads, such as a temperature with no sampling."""
+    own = model.generation_config
+    model.generation_config = GenerationConfig()
+    try:
+        model.save_pretrained(folder)
+    finally:
+        model.generation_config = own
+
+
+@contextmanager
+def _write_errors(out: Path) -> Iterator[None]:
+    """The Rust libraries report a full disk in exceptions of their own."""
+    with full_disk_errors(out, "as much as the model's weights do"):
+        try:
+            yield
+        except Exception as error:
+            if not (found := re.search(r"\(os error (\d+)\)", str(error))):
+                raise
+            raise OSError(int(found[1]), os.strerror(int(found[1])), str(out)) from error
 
 
 def _give_ordinary_permissions(folder: Path) -> None:
@@ -98,17 +140,17 @@ def export(saved: Saved, out: Path, *, adapter: bool, dtype: str = "fp32", with_
         raise WaggleError("This run trained all the weights, so it has no adapter. Leave out --adapter.")
     if dtype not in DTYPES:
         raise WaggleError(f"There is no dtype {dtype!r}. {suggest(dtype, DTYPES)}")
-    with new_folder(out) as folder:
+    with _write_errors(out), new_folder(out) as folder:
         tokenizer = saved.tokenizer()
+        _name_the_ends(model, tokenizer)
         if adapter:
             _convert(saved.learner.parameters.values(), dtype)
             model.save_pretrained(folder, save_embedding_layers=False)
         else:
             model = _merged(model, dtype) if is_lora else model
-            for config in (model.config, model.generation_config):
-                config.eos_token_id = tokenizer.eos_token_id if config.eos_token_id is None else config.eos_token_id
             _convert(model.parameters(), dtype)
-            model.save_pretrained(folder)
+            _save_whole(model, folder)
+        model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
         tokenizer.save_pretrained(folder)
         (folder / "README.md").write_text(_card(saved, adapter), encoding="utf-8")
         portable = saved.about.spec.changed(model={"path": None}) if saved.about.spec.model.digest else saved.about.spec

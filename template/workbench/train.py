@@ -193,14 +193,15 @@ def train_locally(
     Without `own_process`, logging is left as the calling program set it.
     `epochs` sets the spec's rounds, so that the rate's schedule ends with them.
     """
-    if not (data or spec.data.path or spec.data.corpus) and Checkpoints(folder).saved():
+    checkpoints = Checkpoints(folder).saved()
+    if checkpoints and not (data or spec.data.path or spec.data.corpus):
         raise WaggleError(f"{folder} does not hold its training data. Pass the same --data to resume.")
     dataset = Dataset.open(find_data(spec, data, folder / DATA_FOLDER))
     if epochs is not None:
         spec = with_settings(
             spec, [f"rounds={math.ceil(epochs * dataset.train_rows / spec.inner.steps / spec.inner.batch)}"]
         )
-    spec = pin(spec, dataset)
+    spec = pin(spec, dataset, read_about(checkpoints[-1]).spec if checkpoints else None)
     tracking = tracking or Tracking.model_construct()
     with sole_use(folder), archiving(folder, tracking.keep_logs_mb << 20):
         if own_process:

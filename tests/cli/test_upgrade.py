@@ -12,6 +12,7 @@ from template.node import upgrade
 from template.node.charter import TooOld
 from template.node.health import Cause, Health
 from template.node.upgrade import AutoUpdater, Release
+from template.switching import Switch
 from tests.cli.releases import SETUP, Releases, git
 from tests.kit import succeeded
 
@@ -35,9 +36,46 @@ def test_it_takes_the_newest_release_of_the_remote_and_keeps_one_environment_bef
     assert "Upgraded to v7.10.0" in succeeded(releases.waggle("upgrade"))
     assert succeeded(releases.waggle("--version")) == "waggle 7.10.0\n"
     assert git(releases.clone, "describe") == "v7.10.0\n" and not git(releases.clone, "status", "--porcelain")
-    releases.release("8.0.0", more_code=NO_NEURONS)
+    (releases.clone / ".venvs/mine").mkdir()
+    for version in ("8.0.0", "9.0.0"):
+        releases.release(version, more_code=NO_NEURONS)
+        succeeded(releases.waggle("upgrade"))
+    left = {path.name for path in (releases.clone / ".venvs").iterdir() if path.is_dir()}
+    assert left == {"mine", "before-v7.10.0", "v8.0.0", "v9.0.0"}
+
+
+def test_the_operators_own_commit_and_folders_are_kept(releases):
+    releases.release("7.0.0", more_code=NO_NEURONS)
+    git(releases.clone, "checkout", "--detach")
+    git(releases.clone, "commit", "--allow-empty", "--message", "mine")
+    commit = git(releases.clone, "rev-parse", "HEAD").strip()
+    (own := releases.clone / ".venvs/first/file").parent.mkdir(parents=True)
+    own.touch()
+    done = releases.waggle("upgrade")
+    assert "Upgraded to v7.0.0" in succeeded(done) and own.exists()
+    assert git(releases.clone, "branch", "--contains", commit).strip() in done.stderr.rstrip(".\n").split()
+
+
+# It kills the upgrade itself, from the release's code, once that runs in the checkout.
+KILLING = """
+import os
+if os.path.isdir(os.path.join(__path__[0], "../.git")) and not os.path.exists(mark := __path__[0] + "/../../killed"):
+    open(mark, "w").close()
+    os.kill(os.getppid(), 9)
+"""
+
+
+@pytest.mark.parametrize(("confirmed", "version"), [(False, __version__), (True, "7.0.0")], ids=["undone", "finished"])
+def test_the_next_start_settles_an_upgrade_that_was_killed(releases, confirmed, version):
+    releases.release("7.0.0", more_code=NO_NEURONS + KILLING)
+    assert releases.waggle("upgrade").returncode == -9
+    assert git(releases.clone, "describe") == "v7.0.0\n" and not (releases.clone / ".venv").is_symlink()
+    if confirmed:
+        Switch(releases.clone).confirm()
+    assert succeeded(releases.waggle("--version")) == f"waggle {version}\n"
+    assert (releases.clone / ".venv").is_symlink() == confirmed and not Switch(releases.clone).is_unsettled
     succeeded(releases.waggle("upgrade"))
-    assert {path.name for path in (releases.clone / ".venvs").iterdir() if path.is_dir()} == {"v7.10.0", "v8.0.0"}
+    assert succeeded(releases.waggle("--version")) == "waggle 7.0.0\n"
 
 
 @pytest.mark.parametrize(

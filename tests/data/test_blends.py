@@ -158,10 +158,10 @@ def test_an_index_or_a_page_that_does_not_add_up_is_refused(blend):
 
 
 def test_show_gives_the_sizes_and_marks_what_is_trained():
-    records = [{"prompt": "Say \x1b[31m[b]", "completion": "it"}] * 20
+    records = [{"prompt": chr(65 + n) + "ay \x1b[31m[b]", "completion": "it"} for n in range(20)]
     prepared({"in.jsonl": jsonl(records)})
     shown = succeeded(waggle("data", "show", *Path().glob("*/out"), "--rows", 2))
-    assert "train: 19 rows, 285 tokens, 57 trained" in shown and shown.count("Say \\x1b[31m[b]⟦it<|end|>⟧") == 2
+    assert "train: 19 rows, 285 tokens, 57 trained" in shown and shown.count("ay \\x1b[31m[b]⟦it<|end|>⟧") == 2
 
 
 def test_show_gives_a_blends_sets(blend):
@@ -194,3 +194,32 @@ async def test_publishing_goes_on_from_where_it_was_and_new_weights_cost_little(
     other = mix([("a", 1), ("b", 1)], "other")
     assert await publish_data("other", Storage.parse([])) == url
     assert set(sent) - wanted == {other.digest}
+
+
+def damage_a_shard(folder):
+    shard = Path(folder, "shards", Dataset.open(folder).index.train[-1].digest)
+    shard.write_bytes(shard.read_bytes()[:-1] + b"!")
+    return shard
+
+
+def test_mix_names_a_shard_that_was_altered():
+    lettered("a", 600), lettered("b", 600)
+    with pytest.raises(WaggleError, match=f"{damage_a_shard('b')} is damaged"):
+        mix([("a", 1), ("b", 1)], "out")
+    assert not Path("out").exists()
+
+
+async def test_publishing_again_mends_the_bucket_and_names_a_shard_that_was_altered_here(minio, monkeypatch):
+    for name, value in minio.new_bucket().items():
+        monkeypatch.setenv(name, value)
+    storage = Storage.parse([])
+    data = Dataset.open(lettered("a", 600))
+    shard = data.index.train[0]
+    await publish_data("a", storage)
+    async with Bucket.open(storage, f"waggle/data/{data.index.digest}") as bucket:
+        await bucket.put(shard.digest, bytes(shard.size))
+        assert not await bucket.holds(shard.digest, data.read(shard))
+        await publish_data("a", storage)
+        assert await bucket.holds(shard.digest, data.read(shard))
+    with pytest.raises(WaggleError, match=f"{damage_a_shard('a')} is damaged"):
+        await publish_data("a", storage)

@@ -1,7 +1,6 @@
 """Every reply is trained, after the prompt that the model would see, under any template."""
 
 import json
-import shutil
 import tempfile
 from itertools import groupby
 from pathlib import Path
@@ -14,9 +13,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from template.data.prepare.chat_templates import render_chat
 from template.data.prepare.examples import read_chat
 from template.data.shards import TRAINED
-from template.data.tokenizers import stored_tokenizer
+from template.data.tokenizers import load_folder, stored_tokenizer
 from template.errors import WaggleError
-from tests.data.kit import all_rows, jsonl, parquet, prepared
+from tests.data.kit import jsonl, parquet, prepared
 
 
 def template(turn="{{ m.content }}", asking="", before="", after=""):
@@ -59,17 +58,22 @@ CALLING = {
 def rows(pretrained):
     """The distinct rows that some records give, with what is trained in brackets, and the counts."""
 
-    def rows(records, chat_template, form=jsonl, **flags):
-        folder = shutil.copytree(pretrained, Path(tempfile.mkdtemp(dir="."), "base"))
-        (folder / "chat_template.jinja").write_text(chat_template)
-        data, counts = prepared({f"in.{form.__name__}": form(records * 2)}, tokenizer=str(folder), **flags)
+    def rows(records, chat_template, form=jsonl, marks=("<end>",), **flags):
+        tokenizer = load_folder(pretrained)
+        tokenizer.add_tokens(list(marks), special_tokens=True)
+        tokenizer.chat_template = chat_template
+        tokenizer.save_pretrained(folder := Path(tempfile.mkdtemp(dir=".")))
+        files = {f"in.{form.__name__}": form(records * 2), "validation.jsonl": jsonl([{"text": "Held out."}])}
+        data, counts = prepared(files, tokenizer=str(folder), **flags)
+        counts.records -= 1
+        counts.warnings.pop()
         decode = stored_tokenizer(data.index, data.read).decode
 
         def marked(row):
             stretches = groupby(zip(row.flags == TRAINED, row.tokens.tolist(), strict=True), lambda pair: pair[0])
             return "".join(("[%s]" if on else "%s") % decode([t for _, t in some]) for on, some in stretches)
 
-        return {marked(row).removeprefix("<s>") for row in all_rows(data)}, counts
+        return {marked(row) for row in data.held_out(data.index.train)}, counts
 
     return rows
 
@@ -155,6 +159,16 @@ def test_a_reply_with_no_weight_or_in_a_prompt_is_not_trained(rows):
     assert rows([weighted, completion], PLAIN)[0] == {SECOND + "[Green.<end>]"}
 
 
+def test_an_empty_reply_is_not_trained(rows):
+    found, counts = rows([chat("A colour?", " ", "Another.", "Green."), chat("Nothing?", "")], PLAIN)
+    assert found == {SECOND.replace("Red.", " ") + "[Green.<end>]"}
+    assert (counts.dropped, counts.left_out) == (2, {"empty answers": 4})
+
+
+def test_replies_that_end_in_plain_text_are_each_given_a_token_to_stop_at(rows):
+    assert rows([TWO_TURNS], PLAIN, marks=())[0] == {FIRST + "[Red.<end></s>]", SECOND + "[Green.<end></s>]"}
+
+
 def test_a_greeting_is_trained(rows):
     record = {"messages": TWO_TURNS["messages"][1:]}
     assert rows([record], PLAIN)[0] == {"<assistant>[Red.<end>]<user>Another.<end><assistant>[Green.<end>]"}
@@ -167,7 +181,7 @@ def test_what_a_template_or_a_row_has_no_place_for_is_counted_and_said(rows):
         ("lists of tools", 2),
         ("tool calls", 2),
     ]
-    counts = rows([TWO_TURNS], LAST_THINKS, max_length=56)[1]
+    counts = rows([TWO_TURNS], LAST_THINKS, max_length=48)[1]
     assert counts.left_out == {"replies that do not fit in a row": 2} and "Raise --max-length" in counts.warnings[-1]
 
 

@@ -9,6 +9,7 @@ import lzma
 import tarfile
 import zipfile
 from contextlib import suppress
+from unittest import mock
 
 import pyarrow
 import pyarrow.feather
@@ -16,7 +17,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from template.data.prepare.reader import table_records
+from template.data.prepare import json_lists
+from template.data.prepare.records import BadRecord
+from template.data.prepare.tables import Table
 from template.errors import WaggleError
 from tests.data.kit import all_rows, jsonl, parquet, prepared
 
@@ -60,6 +63,9 @@ FORMS = {
     "excel.CSV": "\ufeff" + table(";").replace("question;answer", "Question;Answer;;") + ";;\r\n\r\n",
     "named.csv": "sep=|\r\n" + table("|", quoting=csv.QUOTE_ALL),
     "joined.csv": table().replace('"Say ""é 20', 'question,answer\r\n"Say ""é 20'),
+    "titled.csv": "Questions, of March\r\n;\r\n\r\n" + table(";"),
+    "titled.tsv": "Questions\t\n\t\n" + table("\t"),
+    "pandas.json": json.dumps([record | {"unused": float("nan"), "label": True} for record in RECORDS]),
     "in.tsv": table("\t", lineterminator="\n"),
     "typed.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "commas.tsv": table(),
@@ -97,14 +103,13 @@ def test_a_saved_dataset_is_read_without_its_papers(clean):
     found, counts = prepared({"data-00000-of-00001.arrow": FORMS["in.arrow"], **papers}, **QA)
     assert found.index.digest == clean and counts.left_out == {"files that hold no records": 1}
     assert prepared({"in.jsonl": jsonl([{"text": "a" * 300}]), "README.md": "# A set"})[1].records == 1
-    with pytest.raises(WaggleError, match="several splits"):
-        prepared({"dataset_dict.json": "{}", "train/data.arrow": FORMS["in.arrow"]}, **QA)
+    assert prepared({"dataset_dict.json": "{}", "train/data.arrow": FORMS["in.arrow"]}, **QA)[0].index.digest == clean
 
 
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("in.csv", table(), r"line 3: .*\['question', 'answer'\] in --template"),
+        ("in.csv", table(), r"line 2: .*\['question', 'answer'\] in --template"),
         ("in.txt", JSONL, "holds JSON records; pass --format jsonl"),
         ("in", json.dumps(RECORDS, indent=1), "pass --format json,"),
         ("in.txt", "a\tb\n1\t2\n3\t4\n5\t6\n", "looks like a table"),
@@ -120,7 +125,11 @@ def test_a_saved_dataset_is_read_without_its_papers(clean):
         ("in.csv", "text\ncafé".encode("cp1252"), "line 2: it is not UTF-8.*--encoding"),
         ("in.csv", "text,Text\na,b", "two columns are named 'text'"),
         ("in.csv", "text\na,b", "line 2: it has 2 cells"),
-        ("in.csv", 'text\n"a\nb', "quote here or above is not closed"),
+        ("in.tsv", 'prompt\tcompletion\na\tb\n"Open\tc\nd\te\n3"\tf\n', "line 3: a quote here joins 3 lines"),
+        ("in.tsv", 'prompt\tcompletion\na\t"b\n\nc\t3"\n', "line 2: a quote here joins"),
+        ("in.csv", "prompt,completion,label\na,b,1\nc,d,0\n", "line 3: its 'label' is 0, which may be"),
+        ("in.json", '[{"text": "a"}, {"text": nan}]', "record 2: it is not JSON"),
+        ("in.csv", 'text\n"a\nb', "line 2: a quote here is not closed"),
         ("in.jsonl.zst", packed(jsonl([{"text": "abc"}] * 99).encode(), "zstd")[:-5], "(?i)truncated"),
         ("in.txt.xz", lzma.compress(b"abc" * 999)[:-9], r"in\.txt\.xz.*ended before"),
         ("in.zip", zipped({"a.txt": "abc"})[:-9], "not a whole zip"),
@@ -141,7 +150,9 @@ def test_whatever_a_spreadsheet_writes_reads_back(rows, delimiter):
     rows = [("x" + one, other) for one, other in rows]
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([("a", "b"), *rows])
     lines = iter(io.StringIO(text.getvalue(), newline=""))
-    assert list(table_records(lines, tabs=False)) == [{"a": one, "b": other} for one, other in rows]
+    assert list(Table(lines, lambda header: "a" in header, tabs=False).records()) == [
+        {"a": one, "b": other} for one, other in rows
+    ]
 
 
 @given(st.sampled_from(["in.csv", "in.jsonl.zst", "in.zip", "in.jsonl.xz"]), st.integers(0, 200), st.binary(max_size=3))
@@ -175,3 +186,48 @@ def test_much_that_is_dropped_or_cut_gets_a_warning_whose_cure_works():
     assert (counts.dropped, counts.truncated) == (27, 5)
     assert "27 were dropped and 5 cut" in counts.warnings[0] and "--max-length 512" in counts.warnings[0]
     assert prepared({"in.jsonl": records}, max_length=512)[1].warnings == []
+
+
+RATED = [("2 + 2 =", " 4", True), ("2 + 3 =", " 7", False), ("2 + 4 =", " 6", True), ("2 + 5 =", " ", True)]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"in.jsonl": jsonl(dict(zip(("prompt", "completion", "label"), each, strict=True)) for each in RATED)},
+        {"in.csv": "Prompt;Completion;Label\n" + "".join(f"{p};{c};{str(good).upper()}\n" for p, c, good in RATED)},
+    ],
+    ids=["jsonl", "csv"],
+)
+@pytest.mark.parametrize("flags", [{}, {"template": "{prompt}", "answer": "completion"}], ids=["usual", "template"])
+def test_bad_and_empty_answers_are_dropped_and_counted(files, flags):
+    found, counts = prepared(files, **flags)
+    assert trained(found) == [" 4", " 6"] and (counts.records, counts.dropped) == (2, 2)
+    assert counts.left_out == {"answers that are marked as bad": 1, "empty answers": 1}
+
+
+def test_a_label_that_is_the_answer_or_a_texts_class_is_no_mark():
+    records = jsonl([{"text": "Pigs fly.", "label": False}, {"text": "Birds do.", "label": 0}])
+    assert trained(prepared({"in.jsonl": records}, template="{text}", answer="label")[0]) == ["0", "false"]
+    assert prepared({"in.jsonl": records})[1].records == 2
+
+
+def test_nan_in_a_field_that_is_used_is_empty_and_not_a_word():
+    records = [{"prompt": "a", "completion": float("nan")}, *({"prompt": "a", "completion": c} for c in "bc")]
+    assert trained(prepared({"in.json": json.dumps(records)})[0]) == ["b", "c"]
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.floats(allow_nan=False) | st.integers() | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(st.lists(JSON_VALUES, max_size=5), st.integers(1, 40), st.sampled_from([None, 1]), st.booleans())
+def test_a_json_list_reads_as_it_does_whole_wherever_the_reads_end(values, size, indent, escaped):
+    text = json.dumps(values, indent=indent, ensure_ascii=escaped)
+    with mock.patch.object(json_lists, "READ", size):
+        assert list(json_lists.JsonFile(io.StringIO(text)).records()) == values
+        with pytest.raises(BadRecord):
+            list(json_lists.JsonFile(io.StringIO(text[:-1])).records())

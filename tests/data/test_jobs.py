@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -14,7 +15,8 @@ from template.data.dataset import Dataset
 from template.data.paths import names_in
 from template.data.prepare import shuffle, tokenizing
 from template.data.prepare.pipeline import Recipe, prepare
-from template.errors import WaggleError
+from template.data.prepare.workers import Workers
+from template.errors import Setback, WaggleError
 from template.files import sole_use
 from tests.data.kit import jsonl, parquet, prepared
 from tests.hub import TOKEN
@@ -23,9 +25,9 @@ from tests.kit import ROOT, succeeded, waggle, wait_until
 DOCUMENTS = [{"text": f"document {n} " * (n % 37 + 1)} for n in range(2500)]
 ANSWERS = [{"q": f"é {n}?" * (n % 9 + 1), "a": f" {n}" * (n % 31 + 1)} for n in range(4000)]
 QA = {"template": "{q}", "answer": "a"}
-# As release 0.1.0 prepared them.
-DOCUMENTS_DIGEST = "4979e16ca0989afaf21913a184bcdc437e4af2552be748688842aaa558cdfcfe"
-ANSWERS_DIGEST = "285f83847d81893c6e4a498c7eae10a23a70c1265a640357deec1190713bc5e7"
+# A change to these needs a line in the changelog.
+DOCUMENTS_DIGEST = "5f08dd448d832eab33121dbca68b9359fa24afce32e087e288f52edbbc82316a"
+ANSWERS_DIGEST = "f73ae225c02003cad20f6cd40bfa501d82e4efdab79ab73fbbeed3881eb256d1"
 FORMS = {
     "lines": lambda records: {"in.jsonl": jsonl(records).replace("\n", "\r\n")},
     "packed": lambda records: {"in.jsonl.gz": gzip.compress(jsonl(records).encode(), 0)},
@@ -39,7 +41,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("sections", [256, 2], ids=["one pass", "several"])
-def test_pieces_and_passes_give_the_digest_of_the_first_release(small_job, monkeypatch, form, sections):
+def test_pieces_and_passes_give_one_digest(small_job, monkeypatch, form, sections):
     monkeypatch.setattr(shuffle, "MOST_SECTIONS", sections)
     assert prepared(FORMS[form](DOCUMENTS))[0].index.digest == DOCUMENTS_DIGEST
     assert prepared(FORMS[form](ANSWERS), **QA)[0].index.digest == ANSWERS_DIGEST
@@ -93,7 +95,9 @@ class Stop(Exception):
     pass
 
 
-@pytest.mark.parametrize("stage", ["Unpacking", "Tokenizing", "Shuffling", "Shuffling, pass 3", "Writing shards"])
+@pytest.mark.parametrize(
+    "stage", ["Unpacking", "Tokenizing", "Holding out", "Shuffling", "Shuffling, pass 3", "Writing shards"]
+)
 @pytest.mark.parametrize("changed", [False, True], ids=["as it was", "with other flags"])
 def test_a_job_can_stop_in_any_stage(small_job, monkeypatch, stage, changed):
     def stop(step):
@@ -107,6 +111,59 @@ def test_a_job_can_stop_in_any_stage(small_job, monkeypatch, stage, changed):
     assert Path(".out.partial/done").is_dir()
     index, _ = prepare(["in.json"], "out", Recipe())
     assert index.digest == DOCUMENTS_DIGEST and names_in(Path("out/shards")) == {blob.digest for blob in index.blobs}
+
+
+def remove(path):
+    path.unlink()
+
+
+def flip_a_byte(path):
+    data = path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]) if data else b"x")
+
+
+@pytest.mark.parametrize("harm", [remove, flip_a_byte])
+@pytest.mark.parametrize("where", [".out.partial/**/*", "scratch/*/cells/*", "scratch/**/*"])
+def test_whatever_a_stopped_job_has_kept_is_checked_before_it_is_used(small_job, where, harm):
+    def stop(step):
+        if step.stage == "Writing shards" and 1000 < step.done < step.total:
+            raise Stop
+
+    Path("in.json").write_text(json.dumps(DOCUMENTS))
+    with pytest.raises(Stop):
+        prepare(["in.json"], "out", Recipe(), workers=Workers(scratch="scratch"), report=stop)
+    harmed = [path for path in Path().glob(where) if path.is_file() and path.parent.name != "done"]
+    assert len(harmed) > 5
+    for path in harmed:
+        harm(path)
+    prepare(["in.json"], "out", Recipe(), workers=Workers(scratch="scratch"))
+    found = Dataset.open("out")
+    assert found.index.digest == DOCUMENTS_DIGEST and all(map(found.read, found.index.blobs))
+
+
+def test_an_output_that_loses_a_shard_is_not_named(small_job):
+    def rob(step):
+        if step.stage == "Writing shards" and 1000 < step.done == step.total:
+            next(Path().glob(".out.partial/data-*/shards/*")).unlink()
+
+    Path("in.jsonl").write_text(jsonl(DOCUMENTS))
+    with pytest.raises(Setback, match="was removed"):
+        prepare(["in.jsonl"], "out", Recipe(), report=rob)
+    assert not Path("out").exists() and prepare(["in.jsonl"], "out", Recipe())[0].digest == DOCUMENTS_DIGEST
+
+
+@pytest.mark.parametrize("other", [DOCUMENTS[::-1], DOCUMENTS * 2], ids=["as long", "longer"])
+def test_a_file_that_is_replaced_while_it_is_read_gives_an_error_and_then_one_version(small_job, other):
+    def replace(step):
+        if step.stage == "Tokenizing" and step.done and Path("new.jsonl").exists():
+            Path("new.jsonl").replace("in.jsonl")
+
+    Path("new.jsonl").write_text(jsonl(DOCUMENTS))
+    Path("in.jsonl").write_text(jsonl(other))
+    os.utime("in.jsonl", (0, 0))
+    with pytest.raises(Setback, match=r"in\.jsonl changed while it was read"):
+        prepare(["in.jsonl"], "out", Recipe(), report=replace)
+    assert prepare(["in.jsonl"], "out", Recipe())[0].digest == DOCUMENTS_DIGEST
 
 
 def test_two_jobs_cannot_share_a_folder():

@@ -8,17 +8,20 @@ import tracemalloc
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import pyarrow.parquet
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import decoders, normalizers
+from transformers import PreTrainedTokenizerFast
 
 from template.data.dataset import Dataset
-from template.data.prepare import records
+from template.data.prepare import reader, records
 from template.data.prepare.pipeline import Recipe, prepare
-from template.data.prepare.records import Template
-from template.data.prepare.rows import Vocabulary, answer_rows, flags_of, tokens_of
+from template.data.prepare.records import Document, Template
+from template.data.prepare.rows import Draft, Vocabulary, answer_rows, document_cells, flags_of, tokens_of
+from template.data.prepare.sources import Source
 from template.data.shards import CUT, STARTS, TRAINED, Row
 from template.data.tokenizers import Pretrained, stored_tokenizer
 from template.devnet.processes import reserved_port
@@ -63,21 +66,22 @@ def split(row, decode=text_of):
 
 
 def test_every_row_lands_in_one_split_shuffled_across_shards(run):
-    index, _, rows = run("in.txt", TEXT, max_length=15)
+    written = TEXT.splitlines(keepends=True)[:4000]
+    index, _, rows = run("in.txt", "".join(written), max_length=15)
     lines = [text_of(row.tokens) for row in rows]
-    assert sorted(lines) == TEXT.splitlines(keepends=True)
+    assert sorted(lines) == written
     first = [int(line.split()[1]) for line in lines[: index.train[0].rows]]
-    assert min(first) < 500 and max(first) > 5500
-    assert sum(shard.rows for shard in index.validation) == 300
+    assert min(first) < 500 and max(first) > 3500
+    assert sum(shard.rows for shard in index.validation) == 200
 
 
 def test_paragraphs_are_documents_and_short_ones_are_dropped(run):
     _, counts, rows = run(
-        "in.txt", "\n\none\ntwo\n \n\nx\n\nthree four\n", paragraphs=True, min_length=3, max_length=10
+        "in.txt", "\n\none\ntwo\n \n\nx\n\nthree four\n", paragraphs=True, min_length=3, max_length=11
     )
     assert (counts.records, counts.dropped) == (2, 1)
-    found = {text_of(row.tokens): np.flatnonzero(row.flags == STARTS).tolist() for row in rows}
-    assert found == {"one\ntwo$th": [0, 8], "ree four$": []}
+    assert sorted(text_of(row.tokens) for row in rows) == ["one\ntwo$", "three four$"]
+    assert all(row.flags[0] == STARTS for row in rows)
 
 
 @pytest.mark.parametrize(
@@ -190,9 +194,9 @@ def test_bad_input_is_located_and_leaves_nothing_behind(run, name, content, reci
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("in.json", lambda: json.dumps([{"text": "a"}, {"text": "x" * 10**7}]), "record 2 is over"),
+        ("in.json", lambda: json.dumps([{"text": "a"}, {"text": "x" * 10**7}]), "record 2: it is over"),
         ("in.json", lambda: json.dumps({"data": [{"text": "x" * 100}] * 10**5}), "no object around the list"),
-        ("in.json", lambda: "[" * 10**4, "record 1: it is nested over"),
+        ("in.json", lambda: "[" * 10**4, "record 1: it is nested too deep"),
     ],
     ids=["string", "wrapped", "nested"],
 )
@@ -209,7 +213,7 @@ def test_a_huge_record_is_refused_before_it_is_read_whole(monkeypatch, name, con
 
 def test_the_limit_on_a_record_is_none_on_the_file_and_holds_for_parquet(run, monkeypatch):
     monkeypatch.setattr(records, "MAX_RECORD", 100_000)
-    assert run("in.json", json.dumps([{"text": "ab", "unused": "x" * 90_000}] * 99))[1].records == 99
+    assert run("in.json", json.dumps([{"text": str(n), "unused": "x" * 90_000} for n in range(99)]))[1].records == 99
     with pytest.raises(WaggleError, match="record 1: its field 'text' is over"):
         run("in.parquet", parquet([{"text": "x" * 100_001}]))
 
@@ -218,7 +222,7 @@ def test_the_limit_on_a_record_is_none_on_the_file_and_holds_for_parquet(run, mo
 def test_a_full_disk_is_a_setback_and_a_small_job_leaves_nothing_behind(room):
     Path("in.txt").write_text(TEXT * 6)
     with no_room_beyond(room), pytest.raises(Setback, match=r"Could not write out: .* Free some space"):
-        prepare(["in.txt"], Path("out"), Recipe())
+        prepare(["in.txt"], Path("out"), Recipe(held_out=0))
     assert [path.name for path in Path().iterdir()] == ["in.txt"]
 
 
@@ -250,9 +254,12 @@ def test_a_template_file_reads_as_its_string():
     assert Template.parse("prompt.txt").fill({"list": [1, 2]}) == '{"q": "2"}\nA:'
 
 
+def vocabulary_of(tokenizer):
+    return Vocabulary(lambda texts: list(map(tokenizer.encode, texts)), tokenizer.bos, tokenizer.eos)
+
+
 def answer_row(segments, tokenizer):
-    vocabulary = Vocabulary(lambda texts: list(map(tokenizer.encode, texts)), tokenizer.bos, tokenizer.eos)
-    (row,) = answer_rows([(segments, True)], vocabulary, 64)
+    (row,) = answer_rows([Draft(segments)], vocabulary_of(tokenizer), 64)
     return Row(tokens_of(row.cells), flags_of(row.cells))
 
 
@@ -270,16 +277,53 @@ def test_a_token_that_would_span_prompt_and_answer_is_taken_apart(pretrained):
     assert split(row, tokenizer.loaded.decode) == ("<s>A: y", "es</s>")
 
 
+@pytest.fixture(scope="module")
+def spacing(tmp_path_factory):
+    """A tokenizer that puts a space before each text, as SentencePiece does."""
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=True))
+    inner.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    inner.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 1, 0)])
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=60, special_tokens=["</s>"], show_progress=False)
+    inner.train_from_iterator(["A: yes", "A: no", "yes no 0 a", "line\n", "é"] * 9, trainer)
+    folder = tmp_path_factory.mktemp("spacing")
+    PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>").save_pretrained(folder)
+    return Pretrained(str(folder))
+
+
+@given(
+    st.lists(
+        st.lists(st.sampled_from(["A:", " ", "yes", "no", "0", "a"]), min_size=1, max_size=3), min_size=2, max_size=4
+    )
+)
+def test_a_row_decodes_to_its_text_with_no_space_added(spacing, parts):
+    texts = ["".join(words) for words in parts]
+    row = answer_row([(text, at % 2 == 1) for at, text in enumerate(texts)], spacing)
+    assert spacing.loaded.decode(row.tokens.tolist()) == "".join(texts) + "</s>"
+
+
+@pytest.mark.parametrize("kind", ["spacing", "byte-level"])
+def test_a_long_text_has_the_tokens_that_it_would_have_whole(spacing, pretrained, monkeypatch, kind):
+    monkeypatch.setattr(reader, "CHUNK", 50)
+    tokenizer = spacing if kind == "spacing" else Pretrained(str(pretrained))
+    text = "line\n\n    yes  no\n" * 40
+    chunks = list(reader.Reader(Source("a.txt", 0, "", ""), io.BytesIO(text.encode())).documents(paragraphs=False))
+    documents = [Document(chunk, at == 0, ends) for at, (chunk, ends) in enumerate(chunks)]
+    tokens = [token for cells in document_cells(documents, vocabulary_of(tokenizer)) for token in tokens_of(cells)]
+    assert len(chunks) > 9 and tokenizer.loaded.decode(tokens).removeprefix("<s>") == text + "</s>"
+    assert kind == "spacing" or tokens[:-1] == tokenizer.loaded.encode(text)
+
+
 def test_a_chat_trains_every_reply_and_nothing_else(run, pretrained):
     turns = zip(
         ["system", "User", "assistant", "user", "assistant"],
         ["be", [{"type": "text", "text": "hi"}], "yes", "sure?", "no"],
         strict=True,
     )
-    chats = json.dumps([{"messages": [{"role": role, "content": text} for role, text in turns]}] * 2)
+    messages = [{"role": role, "content": text} for role, text in turns]
+    chats = json.dumps([{"messages": messages}, {"messages": messages[1:]}])
     rows, tokenizer = run("in.json", chats, tokenizer=str(pretrained))[2], Pretrained(str(pretrained)).loaded
     prompt = "<s>[system] be</s>[user] hi</s>[assistant][user] sure?</s>[assistant]"
-    assert split(rows[0], tokenizer.decode) == (prompt, " yes</s> no</s>")
+    assert (prompt, " yes</s> no</s>") in [split(row, tokenizer.decode) for row in rows]
     with pytest.raises(WaggleError, match="no chat template"):
         run("in.json", chats)
 

@@ -14,6 +14,7 @@ from template.data.prepare.records import BadRecord, Segment, find
 from template.errors import first_line
 
 MARK = "WaggleMarkQ7xZ"  # put into a message to see where the template writes it
+PROBE = "WaggleProbeK3vY"  # a whole reply, to see what the template writes after one
 UNWRITTEN = "{} that the chat template does not write"
 TEMPLATE_FAULTS = (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError)
 _HALF_A_TAG = re.compile(r"[<\[][^<>\[\]]*\Z")
@@ -102,7 +103,7 @@ def _lost_from_prompt(chat: Chat, position: int, prompt: str) -> Iterator[str]:
         yield UNWRITTEN.format("lists of documents")
 
 
-def _render_in_rows(chat: Chat, render: Render) -> RenderedChat:
+def _render_in_rows(chat: Chat, render: Render, apart: bool) -> RenderedChat:
     turns = _Turns(chat, render)
     rows: list[list[Segment]] = []
     left_out: list[str] = []
@@ -118,7 +119,7 @@ def _render_in_rows(chat: Chat, render: Render) -> RenderedChat:
             left_out += _lost_from_prompt(chat, position, prompt)
         if _lacks_calls(message, reply) and not message["content"].strip():
             continue  # it would teach the model to say nothing
-        if not (rows and prompt.startswith(text)):
+        if apart or not (rows and prompt.startswith(text)):
             rows.append([])
             text = ""
         rows[-1] += [(prompt[len(text) :], False), (reply, True)]
@@ -145,15 +146,15 @@ def _in_form(render: Render, form: Callable[[Message], Message]) -> Render:
     return lambda messages, then_prompt, extras: render(list(map(form, messages)), then_prompt, extras)
 
 
-def render_chat(chat: Chat, render: Render) -> RenderedChat:
+def render_chat(chat: Chat, render: Render, *, apart: bool = False) -> RenderedChat:
     """Write a chat as rows of prompts and replies. Raises BadRecord.
 
-    Replies share a row for as long as the template leaves the history as it was.
+    Unless they must be `apart`, replies share a row for as long as the template leaves the history as it was.
     """
     outcomes: list[RenderedChat | Exception] = []
     for form in (dict, _with_arguments_as_text, _with_content_in_parts):
         try:
-            outcomes.append(found := _render_in_rows(chat, _in_form(render, form)))
+            outcomes.append(found := _render_in_rows(chat, _in_form(render, form), apart))
         except TEMPLATE_FAULTS as error:
             outcomes.append(error)
         else:
@@ -162,3 +163,33 @@ def render_chat(chat: Chat, render: Render) -> RenderedChat:
     if isinstance(first := outcomes[0], Exception):
         raise BadRecord(f"the chat template refuses its messages: {first_line(first)}") from first
     return first
+
+
+def _marks_after(reply: Message, tokenizer: Any) -> list[int]:
+    """The tokenizer's own marks that its template writes after the PROBE in `reply`: the special ones, if any."""
+
+    def render(messages: Sequence[Message], then_prompt: bool, extras: dict[str, Any]) -> str:
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=then_prompt))
+
+    try:
+        rows = render_chat(Chat([{"role": "user", "content": "Hello."}, reply], [1], {}), render).rows
+    except BadRecord:
+        return []
+    _, found, after = rows[-1][-1][0].rpartition(PROBE) if rows else ("", "", "")
+    added = tokenizer.added_tokens_decoder
+    tokens = tokenizer.encode(after, add_special_tokens=False) if found else []
+    marks = [token for token in tokens if token in added and added[token].content.strip()]
+    return [token for token in marks if added[token].special] or marks * ("tool_calls" not in reply)
+
+
+def reply_ends(tokenizer: Any) -> list[int]:
+    """The token with which a tokenizer's chat template ends a reply, and any other with which it ends a tool call.
+
+    Empty if a reply ends in plain text.
+    """
+    if not getattr(tokenizer, "chat_template", None):
+        return []
+    call = {"id": "123456789", "type": "function", "function": {"name": PROBE, "arguments": {}}}
+    plain = _marks_after({"role": "assistant", "content": PROBE}, tokenizer)
+    calling = _marks_after({"role": "assistant", "content": "", "tool_calls": [call]}, tokenizer)
+    return list(dict.fromkeys(plain[:1] + calling[-1:])) if plain else []

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from template.data.paths import AnyPath, write
+from template.data.prepare.chat_templates import reply_ends
 from template.data.prepare.examples import Message
 from template.data.prepare.rows import Vocabulary
 from template.data.tokenizers import Pretrained, Tokenizer, load_folder
@@ -130,6 +131,7 @@ class Encoder:
     files: tuple[str, ...]  # none for `bytes`
     has_backend: bool
     has_template: bool
+    ends_replies: bool  # whether that template ends each with a token at which a model can be stopped
     bos: tuple[int, ...]
     eos: int
 
@@ -142,7 +144,8 @@ class Encoder:
         for name, data in stored.items():
             write(folder / name, data)
         has_template = bool(getattr(loaded, "chat_template", None))
-        return cls(tokenizer.name, folder, tuple(files), bool(backend), has_template, (*tokenizer.bos,), tokenizer.eos)
+        about = bool(backend), has_template, bool(reply_ends(loaded))
+        return cls(tokenizer.name, folder, tuple(files), *about, tuple(tokenizer.bos), tokenizer.eos)
 
     @property
     def vocabulary(self) -> Vocabulary:

@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from template.data.prepare import records
@@ -36,6 +37,7 @@ REASONING = ("reasoning_content", "reasoning", "thinking")  # each template read
 TRAINED_UNLESS_OFF = ("weight", "train", "training", "loss")
 TRAINED_UNLESS_ON = ("mask", "masked")
 NOT_AN_OBJECT = "it is not an object with fields (a file that is one list of records ends in .json)"
+RATINGS = ("label", "kto_tag")  # fields that are false for a bad answer
 SHAREGPT = ("conversations", "conversation")
 
 
@@ -54,6 +56,7 @@ class Chat:
     messages: list[Message]
     replies: list[int]  # the positions of the messages that are trained
     extras: dict[str, Any]  # for the template, such as `tools`
+    empty_replies: int = 0  # which are not trained
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,13 @@ class Broken:
     reason: str
 
 
-Example = Document | Answer | Chat | Broken
-KINDS: dict[str, type[Example]] = {kind.__name__: kind for kind in (Document, Answer, Chat, Broken)}
+@dataclass(frozen=True)
+class Unwanted:
+    """A record whose answer is marked as bad."""
+
+
+Example = Document | Answer | Chat | Broken | Unwanted
+KINDS: dict[str, type[Example]] = {kind.__name__: kind for kind in (Document, Answer, Chat, Broken, Unwanted)}
 
 
 def _without_nulls(value: Any) -> Any:
@@ -146,6 +154,10 @@ def _is_trained(message: Message) -> bool:
     )
 
 
+def _says_something(message: Message) -> bool:
+    return bool(message["content"].strip() or message.get("tool_calls") or any(map(message.get, REASONING)))
+
+
 def _extras(record: Mapping[str, Any], padded: bool) -> dict[str, Any]:
     def field(name: str) -> Any:
         return _structured(find(record, name), f"field {name!r}", padded)
@@ -184,8 +196,9 @@ def read_chat(record: Mapping[str, Any], turns: Any, *, prompt: Any = (), padded
     if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": _content(system)})
         untrained += 1
-    replies = [at for at in range(untrained, len(messages)) if _is_trained(messages[at])]
-    return Chat(messages, replies, _extras(record, padded))
+    meant = [at for at in range(untrained, len(messages)) if _is_trained(messages[at])]
+    replies = [at for at in meant if _says_something(messages[at])]
+    return Chat(messages, replies, _extras(record, padded), len(meant) - len(replies))
 
 
 def _completion(record: Mapping[str, Any], padded: bool) -> Example:
@@ -217,6 +230,10 @@ def _usual_shape(record: Mapping[str, Any], padded: bool) -> Example:
     )
 
 
+def _rating(record: Mapping[str, Any], name: str) -> str:
+    return str(find(record, name)).strip().casefold()
+
+
 @dataclass(frozen=True)
 class RecordParser:
     """Turns a source into examples, as the flags say."""
@@ -232,7 +249,7 @@ class RecordParser:
                 yield from self._documents(reader)
                 return
             padded = reader.source.format in COLUMNAR
-            for record in reader.records():
+            for record in reader.records(self._names_its_fields):
                 try:
                     yield self._example(record, padded)
                 except BadRecord as error:
@@ -251,10 +268,33 @@ class RecordParser:
             yield Document(text, starts, ends)
             starts = ends
 
+    @cached_property
+    def _fields(self) -> list[str]:
+        """Those that the flags name."""
+        return [*self.template.fields, *filter(None, [self.answer])] if self.template else []
+
+    def _names_its_fields(self, header: Mapping[str, Any]) -> bool:
+        if self.template:
+            return all(has(header, name) for name in self._fields)
+        alone = any(has(header, name) for name in ("messages", "text", *SHAREGPT))
+        return alone or (has(header, "prompt") and has(header, "completion"))
+
+    def _is_marked_bad(self, record: Mapping[str, Any]) -> bool:
+        """A field that the flags name is data, and no mark. Under a template, so is a number."""
+        named = {name.casefold() for name in self._fields}
+        for name in RATINGS:
+            if self.template is None and _rating(record, name) in ("0", "0.0"):
+                raise BadRecord(
+                    f"its {name!r} is 0, which may be a class or mark a bad answer; write true or false, or rename it"
+                )
+        return any(_rating(record, name) == "false" for name in RATINGS if name not in named)
+
     def _example(self, record: Any, padded: bool) -> Example:
         if not isinstance(record, Mapping):
             raise record if isinstance(record, BadRecord) else BadRecord(NOT_AN_OBJECT)
         if self.template is None:
-            return _usual_shape(record, padded)
-        text = self.template.fill(record)
-        return Answer(text, field_text(record, self.answer)) if self.answer else Document(text)
+            example = _usual_shape(record, padded)
+        else:
+            text = self.template.fill(record)
+            example = Answer(text, field_text(record, self.answer)) if self.answer else Document(text)
+        return Unwanted() if not isinstance(example, Document) and self._is_marked_bad(record) else example

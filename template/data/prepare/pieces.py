@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from io import TextIOWrapper
 from itertools import chain, count
@@ -10,9 +11,10 @@ from itertools import chain, count
 import pyarrow
 
 from template.data.paths import AnyPath, open_to_read, open_to_write
+from template.data.prepare.columnar import row_groups
 from template.data.prepare.examples import KINDS, Broken, Example, RecordParser
 from template.data.prepare.formats import DEFAULT_ENCODING
-from template.data.prepare.reader import Reader, naming_failures, row_groups
+from template.data.prepare.reader import Reader, naming_failures
 from template.data.prepare.sources import Source
 from template.data.prepare.workers import StageRunner, StageTask, key_of
 from template.errors import WaggleError
@@ -53,6 +55,20 @@ class FileSpan:
             for example in parser.examples(reader):
                 yield example, lambda: reader.where
 
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Around its reading. If the file has changed, that is the cause of whatever else went wrong."""
+        try:
+            yield
+        except WaggleError:
+            self._check()
+            raise
+        self._check()
+
+    def _check(self) -> None:
+        with naming_failures(self.source, lambda: self.source.name):
+            self.source.check_unchanged()
+
 
 @dataclass(frozen=True)
 class UnpackedFile:
@@ -70,6 +86,9 @@ class UnpackedFile:
             for line in TextIOWrapper(pyarrow.CompressedInputStream(raw, "zstd"), "ascii"):
                 kind, fields, where = json.loads(line)
                 yield KINDS[kind](**fields), where.__str__
+
+    def unchanged(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
 
 Piece = Sequence[FileSpan | UnpackedFile]
@@ -116,10 +135,15 @@ class CutTask(StageTask[Cuts]):
         return [*range(0, groups, max(1, groups * self.piece_bytes // self.source.size)), groups]
 
     def _lines(self) -> Iterator[bytes]:
-        for example, where in FileSpan(self.source, self.source.size).examples(self.parser):
-            if isinstance(example, Broken) and not self.skip_bad:
-                raise refusal(where(), example)
-            yield f"{json.dumps([type(example).__name__, vars(example), where()])}\n".encode()
+        whole = FileSpan(self.source, self.source.size)
+        with whole.unchanged():
+            for example, where in whole.examples(self.parser):
+                if isinstance(example, Broken) and not self.skip_bad:
+                    raise refusal(where(), example)
+                yield f"{json.dumps([type(example).__name__, vars(example), where()])}\n".encode()
+
+    def written(self, result: Cuts) -> list[AnyPath]:
+        return list(map(self._file, range(result.files)))
 
     def run(self) -> Cuts:
         if groups := self._group_cuts():

@@ -1,9 +1,10 @@
 """`waggle data prepare`, from sources to shards."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,21 +13,22 @@ from template.data.paths import AnyPath, PathName, full_disk_errors, names_in, r
 from template.data.prepare.encoder import Encoder
 from template.data.prepare.examples import RecordParser
 from template.data.prepare.formats import DEFAULT_ENCODING, FORMATS
+from template.data.prepare.holding_out import Split, hold_out
 from template.data.prepare.pieces import cut, piece_bytes_for
 from template.data.prepare.records import Template
 from template.data.prepare.shuffle import CellFile, ShuffledSplit
 from template.data.prepare.sources import Note, Source, find_sources
-from template.data.prepare.tokenizing import Counts, PieceCounts, TokenizeOptions, TokenizeTask
+from template.data.prepare.splits import by_split
+from template.data.prepare.tokenizing import COPIES, Counts, PieceCounts, TokenizeOptions, TokenizeTask
 from template.data.prepare.workers import StageRunner, Workers, key_of
 from template.data.progress import Report, unreported
-from template.data.shards import HELD_OUT_ROWS
 from template.data.tokenizers import BYTES, Pretrained, open_tokenizer, vocabulary_digest
 from template.errors import WaggleError, suggest
 from template.protocol import DataIndex
 
 LIMITS = {"max_length": (8, 131_072), "min_length": (1, 65_536), "held_out": (0, 0.5)}
 ALL_CORES = Workers()
-ROOM = "about 12 bytes a token while it is made"
+ROOM = "about 16 bytes a token while it is made"
 
 Names = Sequence[str | os.PathLike[str]]
 
@@ -66,8 +68,8 @@ class Recipe:
         )
 
 
-def _find_splits(names: Mapping[str, Names], recipe: Recipe, note: Note) -> dict[str, list[Source]]:
-    """The input files of each split that has any."""
+def _find_splits(names: Mapping[str, Names], recipe: Recipe, note: Note) -> tuple[dict[str, list[Source]], list[str]]:
+    """The input files of each split that has any, and what to say of those that are held out for their names."""
     find = partial(
         find_sources,
         records_only=recipe.template is not None,
@@ -75,12 +77,19 @@ def _find_splits(names: Mapping[str, Names], recipe: Recipe, note: Note) -> dict
         encoding=recipe.encoding,
         note=note,
     )
-    splits = {split: find([os.fspath(name) for name in own]) for split, own in names.items()}
-    held_out = {source.identity for source in splits["validation"] + splits["test"]}
-    splits["train"] = [source for source in splits["train"] if source.identity not in held_out]
-    if not splits["train"]:
+    given = {split: find([os.fspath(name) for name in own]) for split, own in names.items()}
+    held_out = {source.identity for source in given["validation"] + given["test"]}
+    if not (others := [source for source in given.pop("train") if source.identity not in held_out]):
         raise WaggleError("Every training file is also a held-out one. Name other files for --validation and --test.")
-    return {split: sources for split, sources in splits.items() if sources}
+    named = by_split(others)
+    said = [
+        f"Not trained on, but put in the {split} split for its name: {own[0].name}"
+        + f", and {len(own) - 1:,} more" * (len(own) > 1)
+        + ". Rename a file to train on it."
+        for split in given
+        if (own := named[split])
+    ]
+    return {split: found for split, own in named.items() if (found := given.get(split, []) + own)}, said
 
 
 class _Preparation:
@@ -111,32 +120,29 @@ class _Preparation:
         counted = self._runner.run("Tokenizing", every, sum(task.weight for task in every), scratch)
         return {split: [(task, next(counted)) for task in own] for split, own in tasks.items()}
 
-    def _shuffled(self, pieces: Sequence[tuple[TokenizeTask, PieceCounts]], folder: AnyPath) -> ShuffledSplit:
-        text = [CellFile(task.file("text"), range(n.text_tokens)) for task, n in pieces]
-        answers = [CellFile(task.file("answers"), range(n.answer_tokens), n.answer_rows) for task, n in pieces]
+    def _shuffled(self, pieces: Split, folder: AnyPath) -> ShuffledSplit:
+        text = [CellFile(files.file("text"), range(n.text_tokens)) for files, n in pieces if n.text_tokens]
+        answers = [
+            CellFile(files.file("answers"), range(n.answer_tokens), n.answer_rows)
+            for files, n in pieces
+            if n.answer_rows
+        ]
         return ShuffledSplit(text, answers, self._length, self._runner, folder)
 
     def _check_rows(self, shuffled: Mapping[str, ShuffledSplit], counts: Counts) -> None:
         for split, own in shuffled.items():
-            if own.rows < (2 if split == "train" and "validation" not in shuffled else 1):
+            if not own.rows:
                 raise WaggleError(
-                    f"The {split} input gives {own.rows} rows, too few to use ({counts.dropped} records were "
+                    f"The input has too few records to give the {split} split a row ({counts.dropped} were "
                     f"dropped and {counts.skipped} skipped). "
                     + (" ".join(counts.warnings) or "Add data, or check --max-length and --min-length.")
                 )
 
     def _shard_fields(self, shuffled: Mapping[str, ShuffledSplit], staged: AnyPath) -> dict[str, Any]:
-        """Write the shards, and return their fields of the index.
-
-        With no validation input, a share of the training rows is set aside.
-        """
+        """Write the shards, and return their fields of the index."""
         work = self._output.work
-        train = shuffled["train"]
-        held_out = {split: (own, own.rows) for split, own in shuffled.items() if split != "train"}
-        aside = 0 if "validation" in shuffled else min(HELD_OUT_ROWS, max(1, int(train.rows * self._recipe.held_out)))
-        held_out.setdefault("validation", (train, aside))
-        fields = {split: tuple(own.shards(range(rows), staged, work)) for split, (own, rows) in held_out.items()}
-        return fields | training_fields(staged, train.shards(range(aside, train.rows), staged, work))
+        held_out = {split: tuple(own.shards(staged, work)) for split, own in shuffled.items() if split != "train"}
+        return held_out | training_fields(staged, shuffled["train"].shards(staged, work))
 
     def _drop_other_shuffles(self, job: str) -> None:
         """Remove the shuffles and shards that earlier tries made from other input."""
@@ -145,15 +151,21 @@ class _Preparation:
                 if name.startswith(("shuffle-", "data-")) and not name.endswith(job):
                     remove(folder / name)
 
-    def run(self, splits: Mapping[str, Sequence[Source]], left_out: list[str]) -> tuple[DataIndex, Counts]:
+    def _cells(self, splits: Mapping[str, Sequence[Source]]) -> tuple[str, dict[str, Split], PieceCounts]:
+        """The job's name, each split's cells, and what became of the records."""
         tokenized = self._tokenized(splits)
-        job = key_of(
-            self._recipe.held_out, {split: [task.key for task, _ in pieces] for split, pieces in tokenized.items()}
-        )
+        keys = {split: [task.key for task, _ in pieces] for split, pieces in tokenized.items()}
+        cells = {split: [(task.files, counted.cells) for task, counted in own] for split, own in tokenized.items()}
+        total = sum((counted for pieces in tokenized.values() for _, counted in pieces), PieceCounts())
+        return key_of(self._recipe.held_out, keys), cells, total
+
+    def run(self, splits: Mapping[str, Sequence[Source]], left_out: list[str]) -> tuple[DataIndex, Counts]:
+        job, cells, total = self._cells(splits)
         self._drop_other_shuffles(job)
         folder = self._output.scratch / f"shuffle-{job}"
-        shuffled = {split: self._shuffled(pieces, folder / split) for split, pieces in tokenized.items()}
-        total = sum((counted for pieces in tokenized.values() for _, counted in pieces), PieceCounts())
+        cells, copies = hold_out(cells, self._recipe.held_out, self._length, self._runner, folder)
+        total += PieceCounts(left_out=Counter({COPIES: copies}))
+        shuffled = {split: self._shuffled(pieces, folder / split) for split, pieces in sorted(cells.items())}
         counts = total.counts(self._length, sum(own.tokens for own in shuffled.values()), left_out)
         self._check_rows(shuffled, counts)
         staged = self._output.staged(job)
@@ -188,16 +200,19 @@ def prepare(
     recipe.check()
     parser = recipe.parser()
     left_out: list[str] = []
-    splits = _find_splits({"train": files, "validation": validation, "test": test}, recipe, left_out.append)
+    splits, held_by_name = _find_splits(
+        {"train": files, "validation": validation, "test": test}, recipe, left_out.append
+    )
     output = Output.at(out, workers.scratch)
     with full_disk_errors(out, ROOM), output.claimed(), remote_errors(output.scratch, "use"):
         earlier = bool(names_in(output.scratch) & {"cells", "unpacked"})
         try:
             with ExitStack() as stack:
                 runner = StageRunner(workers.engine(stack), report)
-                return _Preparation(recipe, parser, output, runner).run(splits, left_out)
+                index, counts = _Preparation(recipe, parser, output, runner).run(splits, left_out)
         except Exception:
             small = sum(source.size for source in splits["train"]) <= piece_bytes_for(splits["train"])
             if not earlier and (small or not (output.scratch / "done").exists()):
                 output.discard()
             raise
+    return index, replace(counts, warnings=[*counts.warnings, *held_by_name])

@@ -1,6 +1,5 @@
 """Streaming text and records out of one file, or out of a span of it."""
 
-import csv
 import io
 import json
 import lzma
@@ -12,16 +11,14 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from itertools import chain, count
-from types import SimpleNamespace
+from itertools import count
 from typing import IO, Any
 
-import ijson
 import pyarrow
-import pyarrow.parquet
 
 from template.data.paths import remote_errors
 from template.data.prepare import records
+from template.data.prepare.columnar import arrow_records, parquet_records, row_groups
 from template.data.prepare.formats import (
     DECOMPRESSORS,
     HEAD_BYTES,
@@ -30,84 +27,18 @@ from template.data.prepare.formats import (
     misnamed,
     not_columnar,
 )
+from template.data.prepare.json_lists import JsonFile
 from template.data.prepare.records import BadRecord, check_text, record_limit
 from template.data.prepare.sources import Source
+from template.data.prepare.tables import Table, Wanted
 from template.errors import WaggleError, first_line
 
-DELIMITERS = ",;\t|"  # the first wins a tie, unless the file is TSV
-BATCH_ROWS = 256
-_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # as Excel reads it
 CHUNK = 1 << 16  # characters of running text that are tokenized at a time
-NESTING = {"start_array": 1, "start_map": 1, "end_array": -1, "end_map": -1}
 UNREADABLE = (
     *(BadRecord, ValueError, EOFError, OSError, NotImplementedError),
-    *(ijson.JSONError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pyarrow.ArrowException),
+    *(zlib.error, lzma.LZMAError, zipfile.BadZipFile, pyarrow.ArrowException),
 )
-
-
-def _csv_rows(lines: Iterator[str], tabs: bool) -> Iterator[list[str]]:
-    first = next((line for line in lines if line.strip()), "")
-    unquoted = re.sub(r'"[^"]*"', "x", first)
-    if named := _SEPARATOR_LINE.fullmatch(first):
-        delimiter = named[1]
-    else:
-        delimiter = "\t" if tabs and "\t" in unquoted else max("\t" * tabs + DELIMITERS, key=unquoted.count)
-        lines = chain([first], lines)
-    spaced = 0 < unquoted.count(delimiter) == unquoted.count(f"{delimiter} ")  # as when it was typed by hand
-    csv.field_size_limit(max(csv.field_size_limit(), records.MAX_RECORD))
-    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    return (row for row in rows if any(map(str.strip, row)))
-
-
-def _column_names(cells: list[str]) -> list[str]:
-    return [cell.strip('\ufeff" \t').casefold() for cell in cells]
-
-
-def table_records(lines: Iterator[str], *, tabs: bool) -> Iterator[dict[str, str] | BadRecord]:
-    """The records of a CSV or TSV file. The first row names the fields, and may come again in joined files."""
-    try:
-        rows = _csv_rows(lines, tabs)
-        header = next(rows, [])
-        names = _column_names(header)
-        if twice := [name for at, name in enumerate(names) if name and name in names[:at]]:
-            raise BadRecord(f"two columns are named {twice[0][:40]!r}; give each its own name")
-        while header and not header[-1].strip():
-            header.pop()
-        for row in rows:
-            if any(map(str.strip, row[len(header) :])):
-                yield BadRecord(
-                    f"it has {len(row)} cells, and the first row names {len(header)}; "
-                    "put the names in the first row, and quote any cell that holds the separator"
-                )
-            elif _column_names(row[:1]) != names[:1] or len(header) == 1 or _column_names(row) != names:
-                yield dict(zip(header, row, strict=False))
-    except csv.Error as error:
-        raise BadRecord(f"a quote here or above is not closed, or not doubled ({error})") from error
-
-
-def _batch_records(batches: Iterator[Any]) -> Iterator[dict[str, Any]]:
-    for batch in batches:
-        for at in range(0, len(batch), BATCH_ROWS):
-            yield from batch.slice(at, BATCH_ROWS).to_pylist()
-
-
-def row_groups(file: IO[bytes]) -> list[int]:
-    """The number of rows in each row group of a Parquet file."""
-    about = pyarrow.parquet.read_metadata(file)
-    return [about.row_group(number).num_rows for number in range(about.num_row_groups)]
-
-
-def parquet_records(file: IO[bytes], groups: range | None) -> Iterator[dict[str, Any]]:
-    opened = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    return _batch_records(opened.iter_batches(BATCH_ROWS, groups and list(groups), use_threads=False))
-
-
-def arrow_records(file: IO[bytes], head: bytes) -> Iterator[dict[str, Any]]:
-    """The records in Arrow's file format, or in its stream format, which `datasets` saves."""
-    if not head.startswith(b"ARROW1"):
-        return _batch_records(pyarrow.ipc.open_stream(file))
-    opened = pyarrow.ipc.open_file(file)
-    return _batch_records(map(opened.get_batch, range(opened.num_record_batches)))
+_LAST_WORD = re.compile(r"(?s).*\S(?= \S)")  # all before it
 
 
 @contextmanager
@@ -115,19 +46,11 @@ def naming_failures(source: Source, where: Callable[[], str]) -> Iterator[None]:
     with remote_errors(source.name, "read"):
         try:
             yield
+        except MemoryError as error:
+            raise WaggleError(f"{where()}: it unpacks to more than memory holds. Save it in smaller parts.") from error
         except UNREADABLE as error:
             cause = first_line(error).rstrip(".")
             raise WaggleError(f"{where()}: {cause}. Correct the file, or leave it out.") from error
-
-
-def _shallow(events: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """Refuse JSON that is nested too deep: the parser's memory grows as the square of the depth."""
-    depth = 0
-    for event in events:
-        depth += NESTING.get(event[0], 0)
-        if depth > records.MAX_DEPTH:
-            raise BadRecord(f"it is nested over {records.MAX_DEPTH} deep")
-        yield event
 
 
 def _line_start(raw: IO[bytes], at: int) -> int:
@@ -168,13 +91,15 @@ class Reader:
         self._span = span
         self._unit = "line"
         self._number = 0  # within the span
+        self._table: Table | None = None
 
     @property
     def where(self) -> str:
         """The file and its current line or record. Within a span of JSONL this is slow: it counts the lines before."""
         if not self._number:
             return self.source.name
-        return f"{self.source.name}, {self._unit} {self._before_the_span() + self._number}"
+        number = self._table.line if self._table and self._table.line else self._before_the_span() + self._number
+        return f"{self.source.name}, {self._unit} {number}"
 
     def _before_the_span(self) -> int:
         if not self._span:
@@ -216,38 +141,37 @@ class Reader:
     def _whole_lines(self) -> Iterator[str]:
         for line in self._lines(records.MAX_RECORD + 1):
             if len(line) > records.MAX_RECORD:
+                self._table = None  # so that this line is named
                 raise WaggleError(f"{self.where} is over {record_limit()}. Put one record on each line.")
             yield line
 
     def documents(self, *, paragraphs: bool) -> Iterator[tuple[str, bool]]:
         """Running text in chunks, each with whether it ends a document: the file, or with `paragraphs` each one."""
-        lines: list[str] = []
-        size = 0
+        text = ""
         for line in self._lines(CHUNK):
             if "\0" in check_text(line):
                 raise BadRecord("it holds NUL bytes, as binary and UTF-16 files do; save it as UTF-8 text")
-            if paragraphs and not line.strip():
-                if lines:
-                    yield "".join(lines).removesuffix("\n"), True
-                lines = []
-                size = 0
+            if paragraphs and not line.strip() and text[-1:] in ("", "\n"):
+                if text:
+                    yield text.removesuffix("\n"), True
+                text = ""
                 continue
-            if size >= CHUNK:
-                yield "".join(lines), False
-                lines = []
-                size = 0
-            lines.append(line)
-            size += len(line)
-        if lines or not paragraphs:
-            yield "".join(lines).removesuffix("\n" * paragraphs), True
+            if len(text) >= CHUNK:
+                cut = found.end() if (found := _LAST_WORD.match(text)) else len(text)  # where no token is split
+                yield text[:cut], False
+                text = text[cut:]
+            text += line
+        if text or not paragraphs:
+            yield text.removesuffix("\n" * paragraphs), True
 
-    def records(self) -> Iterator[Any]:
+    def records(self, wanted: Wanted) -> Iterator[Any]:
         """Each record, or a BadRecord in the place of one that does not parse."""
         if self.source.format == "jsonl":
             return self._json_lines()
         if self.source.format in ("csv", "tsv"):
-            return table_records(self._whole_lines(), tabs=self.source.format == "tsv")
-        return self._numbered(self._json() if self.source.format == "json" else self._columnar())
+            self._table = Table(self._whole_lines(), wanted, tabs=self.source.format == "tsv")
+            return self._table.records()
+        return self._numbered(JsonFile(self._text()).records() if self.source.format == "json" else self._columnar())
 
     def _numbered(self, records: Iterator[Any]) -> Iterator[Any]:
         self._unit = "record"
@@ -266,29 +190,6 @@ class Reader:
             except (ValueError, RecursionError) as error:
                 cause = "a file that is one list ends in .json" if line.strip() == "[" else str(error)
                 yield BadRecord(f"it is not JSON ({cause.replace('line 1 ', '')})")
-
-    def _json(self) -> Iterator[Any]:
-        """The items of a list, or else each top-level value."""
-        file = self._text()
-        pending = 0  # characters that have been read since the last record ended
-
-        def read(size: int) -> bytes:
-            """The parser starts a long string again with each piece that it is given, so the pieces grow."""
-            nonlocal pending
-            if pending > records.MAX_RECORD:
-                raise WaggleError(
-                    f"{self.where} is over {record_limit()}. "
-                    "Make the file one list of smaller records, with no object around the list."
-                )
-            text = file.read(size and max(size, min(pending // 4, 1 << 20)))
-            pending += len(text)
-            return check_text(text).encode()
-
-        events = _shallow(ijson.basic_parse(SimpleNamespace(read=read), multiple_values=True))
-        first = next(events)
-        for record in ijson.items(ijson.parse(chain([first], events)), "item" if first[0] == "start_array" else ""):
-            pending = 0
-            yield record
 
     @contextmanager
     def _seekable(self) -> Iterator[IO[bytes]]:

@@ -1,6 +1,7 @@
 """A record: the limits on its size, its fields as text, and the templates that name them."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any, Self
 from template.errors import WaggleError, suggest
 
 MAX_RECORD = 16 << 20  # characters
-MAX_DEPTH = 500  # of lists and objects within each other
+MAX_COLUMNS = 4096
 MAX_MESSAGES = 2000  # in a chat
 NOT_UTF8 = "it is not UTF-8 text; save it as UTF-8, or pass --encoding, such as cp1252"
 MAX_TEMPLATE_BYTES = 1 << 20
@@ -48,6 +49,16 @@ def record_limit() -> str:
     return f"{MAX_RECORD >> 20} Mi characters"
 
 
+def check_columns(count: int) -> None:
+    if count > MAX_COLUMNS:
+        raise BadRecord(f"it has {count:,} columns, and the limit is {MAX_COLUMNS:,}; save only those that are needed")
+
+
+def _is_null(value: Any) -> bool:
+    """pandas writes an empty cell as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def _look_up(record: Any, path: str) -> Any:
     if isinstance(record, Mapping) and path in record:
         return record[path]
@@ -58,7 +69,7 @@ def _look_up(record: Any, path: str) -> Any:
     elif isinstance(record, Mapping):
         alike = (found for key, found in record.items() if key.strip().casefold() == step.strip().casefold())
         value = record[step] if step in record else next(alike, _MISSING)
-    return _look_up(value, rest) if rest and value is not None else value
+    return _look_up(value, rest) if rest and not _is_null(value) else value
 
 
 def has(record: Any, path: str) -> bool:
@@ -69,7 +80,7 @@ def has(record: Any, path: str) -> bool:
 def find(record: Any, path: str) -> Any:
     """The value at a dotted path, or None. A key may differ in letter case, and a number picks from a list."""
     value = _look_up(record, path)
-    return None if value is _MISSING else value
+    return None if value is _MISSING or _is_null(value) else value
 
 
 def _plain(odd: object) -> float | str:
@@ -91,7 +102,7 @@ def field_text(record: Any, path: str) -> str:
         raise BadRecord(f"it has no value for the field {path!r}{hint}")
     if isinstance(value, bytes | str) and len(value) > MAX_RECORD:  # which only Parquet and Arrow let through
         raise BadRecord(f"its field {path!r} is over {record_limit()}")
-    if value is None:
+    if _is_null(value):
         return ""
     return check_text(as_json(value) if isinstance(value, bool | list | dict) else str(_plain(value)))
 
@@ -116,6 +127,10 @@ class Template:
         if not any(match[2] for match in _FIELD.finditer(text)):
             raise WaggleError(f"--template {given[:80]!r} is not a file or string with a {{field}} in it. Add one.")
         return cls(text)
+
+    @property
+    def fields(self) -> list[str]:
+        return [match[2] for match in _FIELD.finditer(self.text) if match[2]]
 
     def fill(self, record: Any) -> str:
         return _FIELD.sub(lambda match: match[1] or field_text(record, match[2]), self.text)

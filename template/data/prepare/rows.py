@@ -1,7 +1,6 @@
 """Text as cells, a batch at a time. A cell is a token with its flags in the top byte."""
 
-from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,11 +9,21 @@ from numpy.typing import NDArray
 from template.data.prepare.records import Document, Segment
 from template.data.shards import CUT, STARTS, TRAINED
 
+CELL_BYTES = 4
 FLAG_SHIFT = 24
 TOKEN_MASK = (1 << FLAG_SHIFT) - 1
+ANCHORS = "0a\n."  # one of which no tokenizer joins to the text after it
 
 Cells = NDArray[np.uint32]
-Draft = tuple[Sequence[Segment], bool]  # a row's text, and whether it needs an end token
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A row's text, and whether it needs the tokenizer's opening and an end token. A chat template writes its own."""
+
+    segments: Sequence[Segment]
+    add_bos: bool = True
+    add_eos: bool = True
 
 
 def tokens_of(cells: Cells) -> Cells:
@@ -34,28 +43,34 @@ class Vocabulary:
     """What making rows needs of a tokenizer."""
 
     encode: Callable[[list[str]], list[list[int]]]  # with no tokens added
-    bos: list[int]  # one token or none
+    bos: list[int]  # what the tokenizer puts before a text
     eos: int
 
     def opening(self, tokens: list[int]) -> list[int]:
-        """The one BOS that the tokenizer wants, unless a template has written it already."""
-        return [] if tokens[:1] == self.bos else self.bos
+        """What the tokenizer wants first, unless a template has written it already."""
+        return [] if tokens[: len(self.bos)] == self.bos else self.bos
+
+    def continuing(self, text: str) -> list[int]:
+        """The tokens of text that follows other text. SentencePiece would put a space before it, were it alone."""
+        for anchor in ANCHORS:
+            before, joined = self.encode([anchor, anchor + text])
+            if joined[: len(before)] == before:
+                return joined[len(before) :]
+        return self.encode([text])[0]
 
 
-def document_cells(documents: Sequence[Document], vocabulary: Vocabulary) -> Cells:
-    """The documents' cells, end to end."""
-    joined = array("I")
-    starts = []
-    for document, tokens in zip(documents, vocabulary.encode([each.text for each in documents]), strict=True):
+def document_cells(documents: Sequence[Document], vocabulary: Vocabulary) -> Iterator[Cells]:
+    """The cells of each document, or chunk of one."""
+    beginnings = iter(vocabulary.encode([each.text for each in documents if each.starts]))
+    for document in documents:
+        tokens = next(beginnings) if document.starts else vocabulary.continuing(document.text)
         if document.ends and tokens[-1:] != [vocabulary.eos]:
             tokens.append(vocabulary.eos)
-        if document.starts and (tokens or vocabulary.bos):
-            starts.append(len(joined))
-            joined.fromlist(vocabulary.opening(tokens))
-        joined.fromlist(tokens)
-    flags = np.full(len(joined), TRAINED, np.uint32)
-    flags[starts] = STARTS
-    return _cells(joined, flags)
+        if document.starts:
+            tokens = vocabulary.opening(tokens) + tokens
+        flags = np.full(len(tokens), TRAINED, np.uint32)
+        flags[: int(document.starts)] = STARTS
+        yield _cells(tokens, flags)
 
 
 @dataclass(frozen=True)
@@ -79,9 +94,11 @@ class _RowBuilder:
     """A row that takes one segment at a time."""
 
     def __init__(self, draft: Draft) -> None:
-        self._segments, self._add_eos = draft
+        self._draft = draft
+        self._segments = draft.segments
         self._taken = 0
         self._text = ""
+        self._joined: list[int] = []  # that text, as the tokenizer gives it
         self._tokens: list[int] = []
         self._flags: list[int] = []
         self._answer_starts: list[int] = []
@@ -99,17 +116,18 @@ class _RowBuilder:
         trained and none of the prompt.
         """
         segment, trained = self._segments[self._taken]
-        known = len(self._tokens)
-        added = joined[known:] if joined[:known] == self._tokens else vocabulary.encode([segment])[0]
-        self._answer_starts += [known] * trained
+        known = len(self._joined)
+        added = joined[known:] if joined[:known] == self._joined else vocabulary.continuing(segment)
+        self._joined = joined
+        self._answer_starts += [len(self._tokens)] * trained
         self._tokens += added
         self._flags += [TRAINED * trained] * len(added)
         self._text += segment
         self._taken += 1
 
     def row(self, vocabulary: Vocabulary, length: int) -> AnswerRow:
-        closing = [vocabulary.eos] * (self._add_eos and self._tokens[-1:] != [vocabulary.eos])
-        opening = vocabulary.opening(self._tokens + closing)
+        closing = [vocabulary.eos] * (self._draft.add_eos and self._tokens[-1:] != [vocabulary.eos])
+        opening = vocabulary.opening(self._tokens + closing) if self._draft.add_bos else []
         tokens = opening + self._tokens + closing
         flags = np.array(([0] * len(opening) + self._flags + [TRAINED] * len(closing))[:length], np.uint32)
         flags[:1] = STARTS | CUT * (len(tokens) > length)

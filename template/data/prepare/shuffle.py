@@ -24,9 +24,9 @@ import pyarrow
 import pyarrow.compute
 from numpy.typing import NDArray
 
-from template.data.output import put_blob
+from template.data.output import holds, put_blob
 from template.data.paths import AnyPath, open_to_read, open_to_write, remove
-from template.data.prepare.rows import Cells, flags_of, tokens_of
+from template.data.prepare.rows import CELL_BYTES, Cells, flags_of, tokens_of
 from template.data.prepare.workers import StageRunner, StageTask, key_of
 from template.data.shards import STARTS, TRAINED, encode_joined, rows_in_a_shard
 from template.protocol import Shard
@@ -36,7 +36,6 @@ MOST_SECTIONS = 256
 REMOTE_READS = 16  # at once
 
 Rows = Any  # an Arrow table of SCHEMA
-CELL_BYTES = 4
 LEAST_BUCKET = 1 << 21  # tokens, which one worker holds at once
 MOST_BUCKET = 1 << 26
 BUCKETS = 4096  # about so many, within those limits
@@ -134,6 +133,9 @@ class PartitionTask(StageTask[list[SpillFile]]):
     def weight(self) -> int:
         return sum(len(file.span) for file in self.files)
 
+    def written(self, result: list[SpillFile]) -> list[AnyPath]:
+        return [self.folder / spill.name for spill in result]
+
     def _packed(self, length: int) -> Iterator[Rows]:
         """Cut running text into rows of `length`. A row with no token to train is left out."""
         cells = np.concatenate([file.read(file.span) for file in self.files])
@@ -213,6 +215,9 @@ class RepartitionTask(StageTask[SpillFile]):
     def weight(self) -> int:
         return 1
 
+    def written(self, result: SpillFile) -> list[AnyPath]:
+        return [self.folder / str(self.level) / result.name]
+
     def run(self) -> SpillFile:
         rows = read_section(self.folder / str(self.level - 1), self.spills, self.section)
         return write_spill(self.folder / str(self.level), self.key, rows, self.fanout, self.level)
@@ -246,6 +251,9 @@ class ShardTask(StageTask[list[Shard]]):
     @property
     def weight(self) -> int:
         return len(self.rows)
+
+    def accepts(self, kept: list[Shard]) -> bool:
+        return all(holds(self.staged, shard) for shard in kept)
 
     def _shard(self, rows: Rows) -> Shard:
         lists = rows["cells"].combine_chunks()
@@ -298,7 +306,7 @@ class ShuffledSplit:
         for files in _text_batches(text, self._bucket_tokens // self._length * self._length):
             yield (task := PartitionTask(files, number, self._length, *same))
             number += math.ceil(task.weight / self._length)
-        for files in _groups((file for file in answers if file.rows), lambda file: len(file.span), self._bucket_tokens):
+        for files in _groups(answers, lambda file: len(file.span), self._bucket_tokens):
             yield PartitionTask(files, number, None, *same)
             number += sum(file.rows for file in files)
 
@@ -328,9 +336,9 @@ class ShuffledSplit:
         folder = self._folder / str(self._fanout.levels - 1)
         return ShardTask(rows, buckets, rows.start - self._starts[first], rows_in_a_shard(self._length), folder, staged)
 
-    def shards(self, rows: range, staged: AnyPath, work: AnyPath) -> Iterator[Shard]:
-        """Write those rows into `staged`. What has been written is noted in `work`."""
+    def shards(self, staged: AnyPath, work: AnyPath) -> Iterator[Shard]:
+        """Write the split into `staged`. What has been written is noted in `work`."""
         size = rows_in_a_shard(self._length)
         step = size * math.ceil(BUCKETS_IN_A_TASK * self.rows / len(self._buckets) / size)
-        tasks = (self._shard_task(rows[at : at + step], staged) for at in range(0, len(rows), step))
-        return chain.from_iterable(self._runner.run("Writing shards", tasks, len(rows), work))
+        tasks = (self._shard_task(range(at, min(self.rows, at + step)), staged) for at in range(0, self.rows, step))
+        return chain.from_iterable(self._runner.run("Writing shards", tasks, self.rows, work))

@@ -8,9 +8,9 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, islice
@@ -18,10 +18,10 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import loky
 import psutil
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from template import __version__
-from template.data.paths import AnyPath, PathName, remote_errors, write
+from template.data.paths import AnyPath, PathName, remote_errors, stamp_of, write
 from template.data.progress import ProgressMeter, Report
 from template.errors import Setback, WaggleError, first_line
 from template.protocol import digest_of
@@ -147,20 +147,30 @@ class StageTask(Generic[T]):
     def run(self) -> T:
         raise NotImplementedError
 
+    def written(self, result: T) -> Sequence[AnyPath]:
+        """The files that go with a result. It is kept only while they are as the task left them."""
+        return ()
+
     def accepts(self, kept: T) -> bool:
         return True
 
 
 def _run_once(task: StageTask[T], folder: AnyPath) -> tuple[T, int, bool]:
-    """Run a task unless its result is kept. Returns the result, the task's weight, and whether it was kept."""
+    """Run a task unless its work is kept whole. Returns the result, the task's weight, and whether it was kept."""
     with remote_errors(folder, "use"):
         if not (folder / "begun").exists():
-            raise WaggleError(f"A worker cannot see {folder}. Give a cluster a shared disk or s3://… to work in.")
+            raise WaggleError(
+                f"A worker cannot see {folder}. If it was removed, run this again. "
+                "Give a cluster a shared disk or s3://… to work in."
+            )
         file = folder / "done" / f"{task.key}.json"
-        if file.exists() and task.accepts(kept := _adapter(task.RESULT).validate_json(file.read_bytes())):
-            return kept, task.weight, True
+        note = _adapter(tuple[task.RESULT, list[str]])  # type: ignore[name-defined]
+        with suppress(FileNotFoundError, ValidationError):
+            kept, stamps = note.validate_json(file.read_bytes())
+            if stamps == list(map(stamp_of, task.written(kept))) and task.accepts(kept):
+                return kept, task.weight, True
         result = task.run()
-        write(file, _adapter(task.RESULT).dump_json(result))
+        write(file, note.dump_json((result, list(map(stamp_of, task.written(result))))))
         return result, task.weight, False
 
 

@@ -1,0 +1,94 @@
+"""Any family of causal LM, built tiny, from its folder through `prepare` and LoRA to `export`."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from template.data.prepare.pipeline import Recipe, prepare
+from template.data.shards import TRAINED
+from template.settings import Compute
+from template.spec import load_spec
+from template.workbench.export import export
+from template.workbench.saved import Saved
+from template.workbench.train import train_locally
+from tests.data.kit import jsonl
+from tests.pretrained import RECORDS, lora_spec
+
+FAMILIES = sorted(transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+MOST_WEIGHTS = 20_000_000
+LAYERS = 4
+SIZES = {
+    700: "vocab_size vocab_size_per_layer_input",
+    128: "max_position_embeddings",
+    32: "hidden_size d_model n_embd embed_dim emb_dim word_embed_proj_dim attention_hidden_size lru_width",
+    48: "intermediate_size ffn_dim decoder_ffn_dim d_ff ffn_hidden_size moe_intermediate_size intermediate_size_mlp "
+    "shared_expert_intermediate_size shared_intermediate_size moe_shared_expert_intermediate_size dff",
+    LAYERS: "num_hidden_layers num_layers decoder_layers n_layer",
+    4: "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads",
+    2: "num_attention_heads num_key_value_heads decoder_attention_heads num_experts_per_tok linear_num_key_heads "
+    "linear_num_value_heads moe_k",
+    16: "head_dim kv_lora_rank q_lora_rank v_head_dim mamba_d_head mamba_head_dim mamba_d_state linear_key_head_dim "
+    "linear_value_head_dim mamba_chunk_size chunk_size hidden_size_per_layer_input global_head_dim ssm_state_size",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
+    1: "n_group topk_group mamba_n_groups n_groups first_k_dense_replace eos_token_id",
+    699: "pad_token_id",
+    0: "bos_token_id num_kv_shared_layers",
+}
+TINY = {name: size for size, names in SIZES.items() for name in names.split()}
+OTHERS = {"is_decoder": True, "full_attn_idxs": [1]}
+
+
+def _shrunk(usual):
+    """The fields to change in a config, and in those within it."""
+    fields = usual.to_dict()
+    names = {usual.attribute_map.get(name, name): size for name, size in TINY.items()}
+    changes = {name: size for name, size in names.items() if name in fields and type(fields[name]) in (int, type(None))}
+    if "qk_rope_head_dim" in changes:
+        changes.pop("head_dim", None)
+    changes |= {name: value for name, value in OTHERS.items() if name in fields}
+    inner = {name: own for name in usual.sub_configs if (own := getattr(usual, name, None)) is not None}
+    return changes | {name: type(own)(**_shrunk(own)) for name, own in inner.items()}
+
+
+def save_tiny(family, pretrained, folder):
+    """Raises unless transformers itself can build, save, load and run it at this size."""
+    config = AutoConfig.for_model(family, **_shrunk(AutoConfig.for_model(family)))
+    with torch.device("meta"):
+        assert AutoModelForCausalLM.from_config(config).num_parameters() < MOST_WEIGHTS, "it does not shrink"
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
+    for path in pretrained.glob("tokenizer*"):
+        shutil.copy(path, folder)
+    assert AutoModelForCausalLM.from_pretrained(folder)(torch.arange(9)[None], use_cache=False).logits.isfinite().all()
+
+
+def tuned(folder):
+    """On packed documents. Raises WaggleError for a model that is refused."""
+    Path("in.jsonl").write_text(jsonl({"text": record["answer"]} for record in RECORDS[:400]))
+    prepare(["in.jsonl"], "data", Recipe(str(folder), max_length=24))
+    Path("run.toml").write_text(lora_spec(f'path = "{folder}"'))
+    spec = load_spec("run.toml").changed(inner={"steps": 2, "batch": 2, "max_batch": 2})
+    compute = Compute.parse(["--neuron.threads", "1"])
+    train_locally(Path("run"), spec, Path("data"), 1, compute, lambda: False, own_process=False)
+    return Saved.open(Path("run"), compute)
+
+
+@torch.no_grad()
+def assert_exports_what_was_trained(saved):
+    """The export, in plain transformers and on each document alone, has the losses of Waggle's packed rows."""
+    rows = saved.dataset.held_out(saved.dataset.index.validation, 3)
+    ours = saved.learner.losses(rows).each
+    documents = [document for row in rows for document in row.documents()]
+    assert len(documents) > len(rows)
+    export(saved, Path("model"), adapter=False)
+    model = AutoModelForCausalLM.from_pretrained("model").eval()
+    theirs = []
+    for document in documents:
+        tokens = torch.from_numpy(document.tokens).long()
+        logits = model(input_ids=tokens[None], use_cache=False).logits[0, :-1]
+        theirs += torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none")[document.flags[1:] == TRAINED]
+    np.testing.assert_allclose(ours, theirs, atol=2e-4)
