@@ -182,7 +182,7 @@ def dashboard(
     as_json: JsonOption = False,
     check: Check = False,
 ) -> None:
-    """The dashboard's pages after a long run, against those after a short one."""
+    """The dashboard's pages after a long run, for 50 visitors at once."""
     from benchmarks.dashboard import measure
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -86,7 +86,12 @@ PREPARE = Standard(
     ],
 )
 DASHBOARD = Standard(
-    bars=[Limit("draw_seconds", most=2), Limit("miner_seconds", most=1), Limit("visit_growth", most=2)]
+    bars=[
+        Limit("first_page_seconds", most=2),
+        Limit("miner_seconds", most=1),
+        Limit("look_seconds", most=2),
+        Limit("peak_mb", most=500),
+    ]
 )
 PLAN = Standard(
     bars=[

@@ -152,6 +152,7 @@ class ValidatorLoop:
                 decision = await screening.decide(tested.entries, resources.run.spec, held_out)
             on_failure.pop_all()
 
+        self.feed.note_proposal(decision.state.hash, decision.loss)
         # What only sets pay is measured while the seal is committed and followed.
         self._settling = asyncio.create_task(self.settle(screening, tested, decision, tally, resources))
         with node.phases.timing("seal"), resources.costs.timing_the_seal(node.chain.block_time):

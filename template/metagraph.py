@@ -29,6 +29,12 @@ class Metagraph:
     block: int
     owner: str  # the subnet owner's hotkey
     neurons: tuple[Neuron, ...]
+    price: float | None = None  # of the subnet's token, in TAO
+
+    @property
+    def miners_emission(self) -> float:
+        """What an epoch gives all miners, before any burn. Validators get as much."""
+        return sum(neuron.emission for neuron in self.neurons) / 2
 
     def find(self, hotkey: str) -> Neuron | None:
         return next((neuron for neuron in self.neurons if neuron.hotkey == hotkey), None)

@@ -458,6 +458,7 @@ class Chronicle(Message):
     rounds: tuple[RoundFigures, ...] = Field(max_length=MOST_ROUNDS)  # from the one that was asked for
     waiting: str | None = None  # the owner's charter that is not in force yet, as it was signed
     bucket: Url | None = None  # the validator's own
+    proposed: tuple[Digest, float] | None = None  # the last state that it sealed, and its loss, before the round ends
 
 
 class Request(Message):

@@ -160,7 +160,7 @@ class Chain:
         vtrusts = await self._stored(bt.storage.SubtensorModule.ValidatorTrust, block)
         padded = itertools.chain(vtrusts, itertools.repeat(0))  # one who has registered since the epoch may have none
         neurons = tuple(map(partial(_neuron, graph.owner_hotkey), graph.neurons, graph.raw["axons"], records, padded))
-        return Metagraph(block, graph.owner_hotkey, neurons)
+        return Metagraph(block, graph.owner_hotkey, neurons, graph.price)
 
     async def _write(
         self, signer: str, submit: Callable[[bt.Client], Awaitable[Any]], *, repeatable: bool = False

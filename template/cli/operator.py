@@ -48,14 +48,17 @@ def doctor(
     from template.operator.doctor import Check, Doctor
 
     def tell(check: Check) -> None:
-        line = f"{check.outcome:<5} {check.name:<13} {as_text(check.detail)}"
+        detail = f"\n{'':20}".join(map(as_text, check.detail.split("\n") if check.name == "pay" else [check.detail]))
+        line = f"{check.outcome:<5} {check.name:<13} {detail}"
         print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
 
-    if (checks := run_until_stopped(Doctor(settings, validator).examine(tell))) is None:
+    examining = Doctor(settings, validator)
+    if (checks := run_until_stopped(examining.examine(tell))) is None:
         raise typer.Exit(130)
     healthy = all(check.outcome != "fail" for check in checks)
     if as_json:
-        print(json.dumps({"version": 1, "ok": healthy, "checks": list(map(asdict, checks))}))
+        estimate = examining.estimate and asdict(examining.estimate)
+        print(json.dumps({"version": 1, "ok": healthy, "checks": list(map(asdict, checks)), "estimate": estimate}))
     raise typer.Exit(int(not healthy))
 
 

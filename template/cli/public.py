@@ -1,6 +1,8 @@
 """`waggle status`, `waggle dashboard` and `waggle watch`, which need no wallet."""
 
+import asyncio
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,13 +19,14 @@ if TYPE_CHECKING:
     from template.public.database import Scores
     from template.public.status import SubnetStatus
 
+FIRST_LOOK_SECONDS = 15  # that the address waits for
 EPILOG = "It takes --netuid and the --subtensor flags of a neuron, from .env too."
 Folder = Annotated[Path | None, typer.Option(help="For what it remembers; ~/.waggle/NETUID/public if unset.")]
 Refresh = Annotated[float, typer.Option(min=1, metavar="SECONDS", help="Between two looks at the subnet.")]
 
 
 def _print(status: "SubnetStatus") -> None:
-    from template.public.status import MINER_COLUMNS, VALIDATOR_COLUMNS, facts, miner_cells, validator_cells
+    from template.public.wording import MINER_COLUMNS, VALIDATOR_COLUMNS, facts, miner_cells, validator_cells
 
     out = console()
     for name, value in facts(status).items():
@@ -76,14 +79,19 @@ def dashboard(
     settings = settings_of(context, Onlooking)
 
     from template.public.dashboard import Dashboard
-    from template.public.database import SubnetDatabase, default_folder
+    from template.public.database import default_folder
+    from template.public.lookout import Lookout
 
     async def serve() -> None:
-        board = Dashboard(SubnetDatabase(dir or default_folder(settings.netuid)))
+        lookout = Lookout(dir or default_folder(settings.netuid), settings.netuid, refresh)
+        board = Dashboard(lookout)
         async with board.serving(host, port) as address:
-            await board.look(settings)
+            following = asyncio.create_task(board.follow(settings.endpoint))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(FIRST_LOOK_SECONDS):
+                    await board.has_looked.wait()
             print(f"The dashboard is at {address}", flush=True)
-            await board.follow(settings, refresh)
+            await following
 
     _log_warnings()
     run_until_stopped(serve())

@@ -140,7 +140,7 @@ def explain(
     elif charter and charter.run != receipts[-1].run:
         paragraphs = [f"UID {uid} has no receipt yet in the run {charter.spec.name}. The run of its last has ended."]
     else:
-        paragraphs = explaining.explain(receipts) + explaining.pay_rules(charter.spec if charter else None)
+        paragraphs = explaining.explain(receipts, charter.spec if charter else None)
     if folder is None and receipts:
         paragraphs.append(delay_notice(_delay(charter), receipts[-1].round))
     console().print("\n\n".join(map(as_text, paragraphs)))

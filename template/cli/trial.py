@@ -85,12 +85,12 @@ def _print(results: Mapping[str, "Result"], miners: int) -> None:
 
 def _drawn(results: Mapping[str, "Result"], miners: int) -> str:
     """Every swarm, and each baseline at its best."""
-    from template.report.charts import chart
+    from template.trial.curves import draw_curves
 
     lines = {f"swarm {label}": result.swarm for label, result in results.items()}
     lines["1 machine"] = min((result.solo for result in results.values()), key=lambda curve: curve.end)
     lines[f"DDP of {miners}"] = min((result.ddp for result in results.values()), key=lambda curve: curve.end)
-    return chart({name: list(enumerate(curve.rounds, 1)) for name, curve in lines.items()}, from_zero=False)
+    return draw_curves({name: curve.rounds for name, curve in lines.items()})
 
 
 def trial(

@@ -118,7 +118,8 @@ class Plan(Message):
         sharing = self.validators + (
             self.miners + len(self.cheats) + bool(self.strategy) if member.role == "miner" else 0
         )
-        flags["--neuron.threads"] = max(1, (os.cpu_count() or 1) // sharing)
+        share = max(1, (os.cpu_count() or 1) // sharing)
+        flags["--neuron.threads"] = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or share
         if member.role == "validator":
             flags["--neuron.charter"] = folder / CHARTER_FILE
             flags["--neuron.data"] = find_data(self.spec, self.data, folder / "data")

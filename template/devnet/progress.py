@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Any
@@ -19,14 +20,19 @@ from template.errors import Setback
 from template.report.journal import latest_events
 from template.report.logs import as_text
 
+QUIET_SECONDS = 10  # after which it says what the neurons are doing
 RETURN_SECONDS = 120  # for a validator to be started again, when none is up
+
+
+def _last_words(member: DevnetMember) -> str:
+    with (member.dir / OUTPUT_FILE).open(errors="replace") as output:
+        return as_text("".join(deque(output, maxlen=1)).strip())
 
 
 def _cause_of_exit(member: DevnetMember, code: int | None) -> str:
     if code is not None and code < 0:  # its log says nothing of the cause
         return f"signal {-code} ended it"
-    lines = (member.dir / OUTPUT_FILE).read_text(errors="replace").splitlines()
-    return f"{as_text(lines[-1]) if lines else 'no output'} (see {member.dir / OUTPUT_FILE})"
+    return f"{_last_words(member) or 'no output'} (see {member.dir / OUTPUT_FILE})"
 
 
 def invitation(endpoint: str) -> str:
@@ -68,7 +74,7 @@ async def watch(
     validators = [m for m in members if m.role == "validator"]
     shown = rounds[0] - 1
     epoch = local.ledger.epoch
-    validated_at = time.monotonic()
+    validated_at = spoke_at = time.monotonic()
     dead: list[DevnetMember] = []
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Rounds", total=len(rounds))
@@ -78,6 +84,11 @@ async def watch(
             for shown, line in _round_lines(validators, shown):  # noqa: B020
                 console.print(line)
                 bar.update(task, completed=shown + 1 - rounds[0])
+                spoke_at = time.monotonic()
+            if up and time.monotonic() > spoke_at + QUIET_SECONDS:
+                doing = _last_words(up[0]) or "starting"
+                console.print(f"Block {local.ledger.head}, {up[0].name}: {doing}", no_wrap=True, overflow="ellipsis")
+                spoke_at = time.monotonic()
             if epoch < local.ledger.epoch:
                 epoch = local.ledger.epoch
                 console.print(_epoch_line(local.ledger))

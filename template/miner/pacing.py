@@ -42,6 +42,10 @@ class StepTime:
     def of(self, batch: int) -> float:
         return self.overhead + batch * self.row
 
+    def rows_in(self, seconds: float, steps: int) -> float:
+        """For which a batch is chosen, if so many steps are to fill that time."""
+        return max(0.0, OVERFILL * seconds - steps * self.overhead) / self.row
+
 
 class Pacer:
     """Chooses a miner's batch. It learns a step's time from each round's training, with all that goes with it."""
@@ -59,7 +63,7 @@ class Pacer:
     def batch(self, seconds: float, unit: int) -> int:
         """The batch whose steps fill `seconds`, as nearly as the spec allows."""
         inner = self._inner
-        rows = max(0.0, OVERFILL * seconds - inner.steps * self._step.overhead) / self._step.row
+        rows = self._step.rows_in(seconds, inner.steps)
         batch = batch_for(inner, rows, unit)
         if batch != self._last:
             said = "Batch: %d rows (a stock miner's is %d, the run allows %d, and %.0f s have time for %d)"

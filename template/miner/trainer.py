@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from template.chain.client import Chain
 from template.consensus import Round
+from template.data.shards import Row
 from template.errors import Setback
 from template.miner.pacing import Pacer, StepTime, TrainingDeadline
 from template.node.progress import SavedProgress, Saving
@@ -16,19 +17,18 @@ from template.node.run import Head, Run
 from template.node.training_phase import progress_of, train_until_deadline
 from template.protocol import Receipt
 from template.training.job import Job, Strategy, Update, guess_after, train_on_a_guess
-from template.training.learner import Halted
+from template.training.learner import Halted, Learner
 from template.training.tuning import made_up_rows, time_step
 
 TIMED_PASSES = 4  # of each rank, at most, in the step by which a miner first times itself
 
 
-def _time_steps(run: Run) -> StepTime:
-    learner = run.learner
-    data = run.dataset.index
-    many = min(run.spec.inner.max_batch, TIMED_PASSES * learner.micro_batch * learner.ranks)
+def time_steps(learner: Learner, rows: Callable[[int], Sequence[Row]]) -> StepTime:
+    """`rows` makes up as many as it is asked for."""
+    many = min(learner.spec.inner.max_batch, TIMED_PASSES * learner.micro_batch * learner.ranks)
     few = min(many, learner.ranks)
-    short = time_step(learner, made_up_rows(data, few, data.max_length), tries=2)  # the first warms up
-    long = time_step(learner, made_up_rows(data, many, data.max_length))
+    short = time_step(learner, rows(few), tries=2)  # the first warms up
+    long = time_step(learner, rows(many))
     learner.free_memory()
     return StepTime.through(few, short, many, long)
 
@@ -122,7 +122,8 @@ class Trainer:
         """Return the pacer for the run in force. The first call for a run times some steps."""
         run = self._head().run
         if self._pace is None or self._pace[0] is not run:
-            step = await asyncio.to_thread(_time_steps, run)
+            data = run.dataset.index
+            step = await asyncio.to_thread(time_steps, run.learner, lambda n: made_up_rows(data, n, data.max_length))
             self._pace = run, Pacer(run.spec.inner, step)
             self._deadline.note_step(step.of(run.spec.inner.batch))
         return self._pace[1]

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
@@ -21,9 +22,11 @@ from template.chain.keys import open_wallet
 from template.chain.limits import too_short_for_tempo
 from template.errors import BadMessage, Setback, WaggleError
 from template.miner import pacing
+from template.miner.trainer import time_steps
 from template.node.run import settle_in
 from template.operator.footprint import STATES_HELD, Footprint
 from template.operator.immunity import Immunity
+from template.operator.pay_estimate import PayEstimate, Terms, estimate_pay
 from template.operator.subnet_reader import SubnetReader
 from template.operator.timing import typical_rows
 from template.protocol import Request
@@ -34,7 +37,6 @@ from template.storage.web import Network, NotYet, Web
 from template.training.devices import device_name, pick_device
 from template.training.learner import Learner
 from template.training.model import located
-from template.training.tuning import time_step
 from template.validator.budget import Backlog, Budget, Capacity, Disk, overrun_blocks
 from template.validator.reference import THINNEST
 from template.validator.timings import Speeds
@@ -68,6 +70,7 @@ class Doctor:
         self._settings = settings
         self._validating = validating
         self._stack = AsyncExitStack()
+        self.estimate: PayEstimate | None = None  # once a miner has been examined
 
     async def examine(self, tell: Callable[[Check], None]) -> list[Check]:
         order: list[tuple[str, tuple[str, ...], Callable[[], Awaitable[Found]]]] = [
@@ -81,7 +84,7 @@ class Doctor:
             ("device", (), self._device),
             ("model", ("spec", "device"), self._model),
             ("deadline", ("model",), self._deadline),
-            *([("capacity", ("model",), self._capacity)] if self._validating else []),
+            ("capacity", ("model",), self._capacity) if self._validating else ("pay", ("deadline",), self._pay),
             ("disk", ("model",), self._disk),
             ("port", ("chain",), self._port),
             ("bucket", ("wallet",), self._bucket),
@@ -166,14 +169,15 @@ class Doctor:
         return "ok", f"{learner.size:,} weights train on {device_name(learner.device)}, {how}."
 
     def _time_the_model(self, learner: Learner) -> None:
-        """A miner's step is timed at its own batch. A validator's whole round is timed, as at its start."""
-        rows = typical_rows(self._data, self._batch)
+        """As each does at its start, a miner times some steps, and a validator a whole round."""
         if self._validating:
+            rows = typical_rows(self._data, self._batch)
             speeds = Speeds.measure(learner, State.at_rest(self._layout, learner.weights()), rows)
             self._step_seconds = speeds.step
             self._costs = speeds.costs(learner.spec)
         else:
-            self._step_seconds = time_step(learner, rows, tries=3)  # the first warms up
+            self._step = time_steps(learner, partial(typical_rows, self._data))
+            self._step_seconds = self._step.of(self._batch)
 
     async def _deadline(self) -> Found:
         spec = self._charter.spec
@@ -183,7 +187,9 @@ class Doctor:
             return self._time_for_the_reference(training)
         room = spec.timing.blocks * block
         said = f"A round's training takes {training:.1f} s of {room:.0f} s."
-        filling = pacing.batch_for(spec.inner, spec.inner.steps * self._batch * room / training)
+        filling = pacing.batch_for(spec.inner, self._step.rows_in(room, spec.inner.steps))
+        batch = self._settings.batch or filling
+        self._rows = batch * min(spec.inner.steps, int(room / self._step.of(batch)))
         if not self._settings.batch and room < training <= pacing.THINNEST * room:
             return "warn", f"{said} So it will take {filling} rows in a step, of a stock miner's {self._batch}."
         if training > room:
@@ -191,6 +197,16 @@ class Doctor:
         if self._settings.batch and filling >= 2 * self._batch:
             said += f" A larger --neuron.batch, up to {filling}, would earn more."
         return "ok", said
+
+    async def _pay(self) -> Found:
+        if self._charter.ends:
+            return "skip", "The run has ended."
+        async with SubnetReader.open(self._settings.endpoint, self._settings.netuid) as reader:
+            sealed = await reader.sealed_run()
+            receipts = await reader.public_receipts(sealed, (await reader.reports()).get(sealed.claim.neuron.uid))
+        terms = Terms(reader.hyperparameters, await self._client.weight_rules(), await self._client.registration_cost())
+        self.estimate = estimate_pay(self._charter.spec, self._rows, self._hotkey, reader.metagraph, receipts, terms)
+        return "ok" if self.estimate.is_paid_in_time else "warn", str(self.estimate)
 
     @property
     def _round(self) -> consensus.Round:

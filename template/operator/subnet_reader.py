@@ -30,7 +30,7 @@ from template.protocol import (
     Survey,
     digest_of,
 )
-from template.report.wording import delay_notice
+from template.report.wording import DAY, delay_notice
 from template.swarm.client import reports
 from template.swarm.daemon import IPAddress
 from template.swarm.identity import Identity
@@ -65,6 +65,10 @@ class Hyperparameters:
     immunity: int  # blocks
     seats: int
 
+    @property
+    def epochs_a_day(self) -> float:
+        return DAY / (self.tempo * self.block_time)
+
     @classmethod
     async def read(cls, chain: Chain) -> Self:
         return cls(chain.block_time, await chain.tempo(), await chain.immunity(), await chain.seats())
@@ -85,6 +89,7 @@ class RunHistory:
 
     rounds: list[RoundFigures]
     waiting: Charter | None = None
+    proposed: tuple[str, float] | None = None  # a state, and its loss
 
 
 def _why_no_claim(metagraph: Metagraph) -> str:
@@ -227,7 +232,7 @@ class SubnetReader:
             for _ in range(MOST_PAGES):
                 chronicle = await self.chronicle(sealed.claim, first)
                 rounds = [each for each in chronicle.rounds if each.round >= first and chronicle.run == sealed.seal.run]
-                history = RunHistory(history.rounds + rounds, self._waiting(chronicle))
+                history = RunHistory(history.rounds + rounds, self._waiting(chronicle), chronicle.proposed)
                 if len(rounds) < Chronicle.MOST_ROUNDS:
                     break
                 first = max(each.round for each in rounds) + 1
@@ -245,6 +250,11 @@ class SubnetReader:
             except Busy:  # a single receipt does not wait for a turn
                 receipts = await self.receipts(None, number)
         return [receipt for receipt in receipts if (receipt.run, receipt.round) == (sealed.seal.run, number)]
+
+    async def public_receipts(self, sealed: SealedRun, report: Report | None) -> list[Receipt]:
+        """Those of the newest round that is public, as the sealer's `report` names it."""
+        number = report.public_round if report else sealed.seal.round
+        return [] if number is None or sealed.charter.ends else await self.sealer_receipts(sealed, number)
 
     async def _receipt(self, claim: Claim, number: int, uid: int) -> Receipt | None:
         request = Request(receipt=(number, uid))

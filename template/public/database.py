@@ -97,18 +97,24 @@ class SubnetDatabase:
             return
         run = receipts[0].run
         whole = [(run, r.round, r.uid, r.registered_at, r.encode()) for r in receipts]
-        weights = [(run, r.uid, r.registered_at, r.round, r.weight) for r in receipts]
+        self.add_weights(run, ((r.uid, r.registered_at, r.round, r.weight) for r in receipts))
         with self._open(adding_to=run) as database:
             database.executemany(f"INSERT OR REPLACE INTO receipts VALUES ({_RUN}, ?, ?, ?, ?)", whole)
-            database.executemany(f"INSERT OR REPLACE INTO weights VALUES ({_RUN}, ?, ?, ?, ?)", weights)
             oldest = receipts[0].round - WHOLE_ROUNDS
             database.execute(f"DELETE FROM receipts WHERE run = {_RUN} AND round <= ?", [run, oldest])
 
-    def rounds_with_receipts(self, run: str) -> set[int]:
+    def add_weights(self, run: str, weights: Iterable[tuple[int, int, int, float]]) -> None:
+        """Each is a UID, its seat, a round and a weight."""
+        with self._open(adding_to=run) as database:
+            (number,) = database.execute(f"SELECT {_RUN}", [run]).fetchone()
+            database.executemany(f"INSERT OR REPLACE INTO weights VALUES ({number}, ?, ?, ?, ?)", weights)
+
+    def newest_receipts(self, run: str) -> list[Receipt]:
+        """Those of the last round that has any."""
+        newest = f"(SELECT max(round) FROM receipts WHERE run = {_RUN})"
+        query = f"SELECT receipt FROM receipts WHERE run = {_RUN} AND round = {newest} ORDER BY uid"
         with self._open() as database:
-            return {
-                row[0] for row in database.execute(f"SELECT DISTINCT round FROM receipts WHERE run = {_RUN}", [run])
-            }
+            return [Receipt.decode(receipt) for (receipt,) in database.execute(query, [run, run])]
 
     def receipts(self, run: str, uid: int, seat: int) -> list[Receipt]:
         """A miner's receipts, oldest first."""

@@ -1,52 +1,39 @@
 """The dashboard's pages, drawn from a status and from the database."""
 
+import time
 from collections.abc import Sequence
-from itertools import pairwise
-from statistics import fmean
-from typing import Any
+from dataclasses import dataclass
+from typing import Self
 
 from template.protocol import RoundFigures
+from template.public import wording
 from template.public.database import Scores, SubnetDatabase
-from template.public.status import (
-    MINER_COLUMNS,
-    VALIDATOR_COLUMNS,
-    MinerStatus,
-    SubnetStatus,
-    facts,
-    miner_cells,
-    validator_cells,
-)
-from template.report.charts import Series, chart
-from template.report.explain import explain, pay_rules
+from template.public.lookout import Lookout
+from template.public.status import MinerStatus, SubnetStatus, speeds
+from template.report.charts import Chart
+from template.report.explain import explain
 from template.report.page import page_environment
+from template.report.wording import amount, counted, duration
 
-MOST_POINTS = 500  # on a line
 MOST_TASK_CHARTS = 12
-Line = Sequence[tuple[int, float]]
+SHOWN_SCORES = 20
 _PAGES = page_environment("template.public", "pages")
-_PAGES.globals.update(
-    facts=facts,
-    miner_cells=miner_cells,
-    validator_cells=validator_cells,
-    MINER_COLUMNS=MINER_COLUMNS,
-    VALIDATOR_COLUMNS=VALIDATOR_COLUMNS,
+_PAGES.globals.update(wording=wording, counted=counted)
+_PAGES.filters.update(
+    amount=amount, duration=duration, utc=lambda seconds: time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds))
 )
 
 
-def _averaged(line: Line) -> Line:
-    """Each stretch of a long line as one point, at its last round."""
-    step = -(-len(line) // MOST_POINTS) or 1
-    stretches = (line[at : at + step] for at in range(0, len(line), step))
-    return [(stretch[-1][0], fmean(value for _, value in stretch)) for stretch in stretches]
+@dataclass(frozen=True)
+class View:
+    """What every page of one look shares."""
 
+    status: SubnetStatus | None
+    stale_after: float  # seconds
 
-def _charts(drawn: dict[str, tuple[Series, dict[str, Any]]]) -> dict[str, str]:
-    """The charts, by title. Those with nothing to show are left out."""
-    return {
-        title: chart({name: _averaged(line) for name, line in series.items()}, legend=False, **options)
-        for title, (series, options) in drawn.items()
-        if any(series.values())
-    }
+    @classmethod
+    def of(cls, lookout: Lookout) -> Self:
+        return cls(lookout.status, lookout.stale_after)
 
 
 def task_scores(scores: Scores) -> dict[str, float]:
@@ -54,40 +41,52 @@ def task_scores(scores: Scores) -> dict[str, float]:
     return {f"{task}: {name}": value for task, own in scores.tasks.items() for name, value in own.items()}
 
 
-def run_charts(rounds: Sequence[RoundFigures], scores: Sequence[Scores]) -> dict[str, str]:
-    speeds = [(b.round, b.tokens / (b.time - a.time)) for a, b in pairwise(rounds) if b.time > a.time]
-    losses = [(each.round, each.loss) for each in rounds if each.loss is not None]
-    drawn: dict[str, tuple[Series, dict[str, Any]]] = {
-        "Held-out loss": ({"loss": losses}, {"from_zero": False}),
-        "Tokens a second": ({"tokens": speeds}, {}),
-        "Updates merged": ({"updates": [(each.round, each.merged) for each in rounds]}, {}),
-    }
+def run_charts(rounds: Sequence[RoundFigures], scores: Sequence[Scores]) -> list[Chart]:
+    losses = {"loss": [(each.round, each.loss) for each in rounds if each.loss is not None]}
+    rates = {"tokens a second": [(each.round, round(each.tokens / took, 1)) for each, took in speeds(rounds)]}
+    merged = {"updates": [(each.round, each.merged) for each in rounds]}
+    charts = [
+        Chart("Held-out loss", "In nats a token. A gap is a round that no validator told of.", losses, from_zero=False),
+        Chart("Tokens a second", "In the updates that were merged.", rates),
+        Chart("Updates merged", "How many miners' work went into each round's step.", merged),
+    ]
     by_round = {each.round: task_scores(each) for each in scores}
     for name in list(task_scores(scores[-1]))[:MOST_TASK_CHARTS] if scores else ():
         line = [(number, own[name]) for number, own in by_round.items() if name in own]
-        drawn[name] = {"score": line}, {"from_zero": False}
-    return _charts(drawn)
+        charts.append(Chart(name, "As `waggle watch` measured it.", {"score": line}, from_zero=False, stride=None))
+    return list(filter(None, charts))
 
 
-def overview(status: SubnetStatus | None, charts: dict[str, str], scores: Sequence[Scores], trouble: str | None) -> str:
+def overview(view: View, lookout: Lookout) -> str:
+    has_run = view.status is not None and view.status.run is not None
+    rounds = lookout.rounds if has_run else []
+    scores = lookout.database.scores((view.status and view.status.run) or "")
     return _PAGES.get_template("overview.html").render(
+        vars(view),
         root="",
-        status=status,
-        trouble=trouble,
-        charts=charts,
-        scores=[(each, task_scores(each)) for each in reversed(scores[-20:])],
+        data=lookout.data,
+        unknown_rounds=rounds[-1].round - len(rounds) + (rounds[0].round == 0) if rounds else 0,
+        charts=run_charts(rounds, scores),
+        scores=[(each, task_scores(each)) for each in reversed(scores[-SHOWN_SCORES:])],
     )
 
 
-def miner_page(status: SubnetStatus, miner: MinerStatus, database: SubnetDatabase) -> str:
-    seat = (status.run or "", miner.uid, miner.registered_at)
+def miner_page(view: View, miner: MinerStatus, database: SubnetDatabase) -> str:
+    assert view.status is not None
+    seat = (view.status.run or "", miner.uid, miner.registered_at)
     receipts = database.receipts(*seat)
-    reasons = explain(receipts) + pay_rules(status.spec) if receipts and not status.ended else status.notes
+    *reasons, advice = explain(receipts, view.status.spec) if receipts and not view.status.ended else [None]
+    weights = Chart("Weight", "Its share of the pay after each round.", {"weight": database.weights(*seat)})
     return _PAGES.get_template("miner.html").render(
+        vars(view),
         root="../",
-        status=status,
         miner=miner,
-        reasons=reasons or ["It has no receipt yet."],
-        charts=_charts({"Weight": ({"weight": database.weights(*seat)}, {})}),
+        reasons=reasons[1:],  # the first gives its weight, which has a card
+        advice=advice,
+        charts=list(filter(None, [weights])),
         receipts=receipts[::-1],
     )
+
+
+def missing(view: View, root: str, words: str) -> str:
+    return _PAGES.get_template("missing.html").render(vars(view), root=root, words=words)

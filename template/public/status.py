@@ -1,22 +1,19 @@
-"""A subnet's status: worked out from one snapshot, and put in words for the terminal and the dashboard alike."""
+"""A subnet's status: worked out from one snapshot of the chain and its validators."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from template import consensus
 from template.consensus import Calendar, Claim
 from template.metagraph import Metagraph, Neuron
 from template.operator.subnet_reader import Hyperparameters, NoRun, RunHistory, SealedRun, SubnetReader
-from template.protocol import Charter, Receipt, Report, RoundFigures
-from template.report.wording import delay_notice, duration, ended
+from template.protocol import Charter, Receipt, Report, RoundFigures, Seal, Verdict
+from template.report.wording import counted, delay_notice, ended
 from template.spec import Spec
 
-DAY = 86_400  # seconds
 RATE_ROUNDS = 10  # over which the speed is taken
-UNKNOWN = "-"
-MINER_COLUMNS = ("UID", "verdict", "weight", "incentive", "a day", "immune for", "evicted")
-VALIDATOR_COLUMNS = ("UID", "stake", "vtrust", "sealed round", "at round", "agrees")
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,7 @@ class SubnetStatus:
     ended: bool = False
     round: int | None = None
     state_hash: str | None = None
-    loss: float | None = None
+    loss: float | None = None  # of that state
     tokens: int | None = None  # in merged updates, from `tokens_since_round` on
     tokens_since_round: int | None = None
     tokens_per_second: float | None = None
@@ -73,11 +70,18 @@ class SubnetStatus:
     receipts_round: int | None = None
     agree: bool | None = None
     waiting_charter: dict[str, Any] | None = None
+    price: float | None = None  # of the subnet's token, in TAO
+    steps: int | None = None  # the rounds that have moved the model
+    missed_rounds: int = 0  # since the last seal
+    merged: int | None = None  # updates, in `round`
+    merged_share: float | None = None  # of the pay in `receipts_round`, that went to updates which were merged
+    as_of: float | None = None  # when a dashboard last saw the chain move, in seconds since 1970
+    stale: bool = False  # whether that is too long ago
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What the validators showed at one moment."""
+    """What the validators showed at one moment. With `why_not`, none showed a run, and any here is remembered."""
 
     sealed: SealedRun | None = None
     why_not: str | None = None
@@ -86,19 +90,16 @@ class Snapshot:
     receipts: Sequence[Receipt] = ()
 
 
-async def read_snapshot(reader: SubnetReader, known: Mapping[str, Sequence[RoundFigures]] | None = None) -> Snapshot:
-    """Ask the validators. `known` has the rounds that need not be asked for again, by run."""
+async def read_snapshot(reader: SubnetReader, first: Callable[[SealedRun], int] = lambda _: 0) -> Snapshot:
+    """Ask the validators. `first` gives the round from which a run's history is wanted."""
     reports = await reader.reports()
     try:
         sealed = await reader.sealed_run()
     except NoRun as error:
         return Snapshot(why_not=str(error), reports=reports)
-    before = list((known or {}).get(sealed.seal.run, ()))
-    history = await reader.history(sealed, before[-1].round + 1 if before else 0)
-    report = reports.get(sealed.claim.neuron.uid)
-    number = report.public_round if report else sealed.seal.round
-    receipts = [] if number is None or sealed.charter.ends else await reader.sealer_receipts(sealed, number)
-    return Snapshot(sealed, None, RunHistory(before + history.rounds, history.waiting), reports, receipts)
+    history = await reader.history(sealed, first(sealed))
+    receipts = await reader.public_receipts(sealed, reports.get(sealed.claim.neuron.uid))
+    return Snapshot(sealed, None, history, reports, receipts)
 
 
 def eviction_line(metagraph: Metagraph, immunity: int) -> dict[int, int]:
@@ -108,6 +109,11 @@ def eviction_line(metagraph: Metagraph, immunity: int) -> dict[int, int]:
     ]
     in_order = sorted(exposed, key=lambda neuron: (neuron.emission, neuron.registered_at, neuron.uid))
     return {neuron.uid: place for place, neuron in enumerate(in_order, 1)}
+
+
+def _mined(neuron: Neuron, metagraph: Metagraph) -> float:
+    """Its emission in the last epoch, less any dividends."""
+    return neuron.incentive * metagraph.miners_emission if neuron.permit or not neuron.incentive else neuron.emission
 
 
 def _miners(metagraph: Metagraph, hyperparameters: Hyperparameters, receipts: Sequence[Receipt]) -> list[MinerStatus]:
@@ -124,7 +130,7 @@ def _miners(metagraph: Metagraph, hyperparameters: Hyperparameters, receipts: Se
             reason=receipt.reason if receipt else None,
             weight=receipt.weight if receipt else None,
             incentive=neuron.incentive,
-            emission_per_day=neuron.emission * DAY / (hyperparameters.tempo * hyperparameters.block_time),
+            emission_per_day=_mined(neuron, metagraph) * hyperparameters.epochs_a_day,
             immunity_blocks=max(0, neuron.registered_at + hyperparameters.immunity - metagraph.block),
             eviction_place=line.get(neuron.uid),
         )
@@ -134,7 +140,7 @@ def _miners(metagraph: Metagraph, hyperparameters: Hyperparameters, receipts: Se
 
 def _agrees(report: Report | None, snapshot: Snapshot) -> bool | None:
     """A seal is followed only after its deadline, so until then a validator rightly stands on its parent."""
-    if report is None or report.seal is None or snapshot.sealed is None:
+    if report is None or report.seal is None or snapshot.sealed is None or snapshot.why_not:
         return None
     seal = snapshot.sealed.seal
     if report.round <= seal.round:
@@ -152,16 +158,23 @@ def _validator(claim: Claim, snapshot: Snapshot) -> ValidatorStatus:
     return ValidatorStatus(neuron.uid, neuron.hotkey, neuron.stake, neuron.vtrust, sealed_round, followed, agrees)
 
 
+def _missed_rounds(sealed: SealedRun, metagraph: Metagraph) -> int:
+    """A validator that does not answer may still be sealing, as its claim on chain shows."""
+    due = Calendar(sealed.charter.spec.timing, sealed.seal.start_block).last_deadline_by(metagraph.block)
+    claimed = sealed.claim.commitment.round if sealed.claim.has_seal else 0
+    return max(0, due - max(claimed, sealed.seal.round))
+
+
 def _notes(sealed: SealedRun, snapshot: Snapshot, metagraph: Metagraph) -> list[str]:
     charter = sealed.charter
     scoring = charter.spec.scoring
-    due = Calendar(charter.spec.timing, sealed.seal.start_block).last_deadline_by(metagraph.block)
-    missed = due - sealed.seal.round
+    missed = 0 if charter.ends else _missed_rounds(sealed, metagraph)
     receipts_round = snapshot.receipts[0].round if snapshot.receipts else None
     are_delayed = scoring.receipt_delay or (receipts_round or 0) < sealed.seal.round - 1
     notes = {
         ended(charter): charter.ends,
-        f"The last {missed} rounds have no seal. The validators are down, late or short of stake.": missed > 0,
+        f"No seal for {counted(missed, 'round')}. The validators are down, late or short of stake.": missed,
+        f"No validator shows the run, so this is as it stood in round {sealed.seal.round}.": snapshot.why_not,
         "The charter in force is not signed by the subnet's present owner.": charter.signer != metagraph.owner,
         delay_notice(scoring.receipt_delay, receipts_round): are_delayed and not charter.ends,
         f"The run burns {100 * scoring.burn:g}% of the pay.": scoring.burn,
@@ -175,17 +188,32 @@ def _waiting(charter: Charter) -> dict[str, Any]:
     return {"digest": charter.digest, "name": charter.spec.name, "does": does, "from_round": charter.from_round}
 
 
+def speeds(rounds: Sequence[RoundFigures]) -> list[tuple[RoundFigures, float]]:
+    """Each round whose start is known, with the seconds that it took."""
+    pairs = pairwise(rounds)
+    return [(now, now.time - last.time) for last, now in pairs if now.round == last.round + 1 and now.time > last.time]
+
+
+def _loss_of(seal: Seal, history: RunHistory) -> float | None:
+    if history.proposed and history.proposed[0] == seal.state_after:
+        return history.proposed[1]
+    return next((each.loss for each in reversed(history.rounds) if each.round == seal.round), None)
+
+
 def _progress(rounds: Sequence[RoundFigures]) -> dict[str, Any]:
     if not rounds:
         return {}
-    first, *later = rounds[-RATE_ROUNDS - 1 :]
-    seconds = rounds[-1].time - first.time
+    timed = speeds(rounds[-RATE_ROUNDS - 1 :])
     return {
-        "loss": next((each.loss for each in reversed(rounds) if each.loss is not None), None),
         "tokens": sum(each.tokens for each in rounds),
         "tokens_since_round": rounds[0].round,
-        "tokens_per_second": sum(each.tokens for each in later) / seconds if seconds > 0 else None,
+        "tokens_per_second": sum(each.tokens for each, _ in timed) / sum(took for _, took in timed) if timed else None,
     }
+
+
+def _merged_share(receipts: Sequence[Receipt]) -> float | None:
+    paid = sum(receipt.weight for receipt in receipts)
+    return sum(receipt.weight for receipt in receipts if receipt.verdict is Verdict.MERGED) / paid if paid else None
 
 
 def status_of(netuid: int, metagraph: Metagraph, hyperparameters: Hyperparameters, snapshot: Snapshot) -> SubnetStatus:
@@ -195,6 +223,7 @@ def status_of(netuid: int, metagraph: Metagraph, hyperparameters: Hyperparameter
         "block": metagraph.block,
         "block_time": hyperparameters.block_time,
         "free_seats": max(0, hyperparameters.seats - len(metagraph.neurons)),
+        "price": metagraph.price,
         "validators": validators,
         "miners": _miners(metagraph, hyperparameters, snapshot.receipts),
     }
@@ -210,6 +239,11 @@ def status_of(netuid: int, metagraph: Metagraph, hyperparameters: Hyperparameter
         ended=sealed.charter.ends,
         round=sealed.seal.round,
         state_hash=sealed.seal.state_after,
+        loss=_loss_of(sealed.seal, snapshot.history),
+        steps=sealed.seal.steps,
+        missed_rounds=0 if sealed.charter.ends else _missed_rounds(sealed, metagraph),
+        merged=len(sealed.seal.roster),
+        merged_share=_merged_share(snapshot.receipts),
         seconds_left=rounds_left * spec.timing.blocks * hyperparameters.block_time,
         receipts_round=snapshot.receipts[0].round if snapshot.receipts else None,
         agree=all(known) if known else None,
@@ -217,54 +251,3 @@ def status_of(netuid: int, metagraph: Metagraph, hyperparameters: Hyperparameter
         **chain,
         **_progress(snapshot.history.rounds),
     )
-
-
-def _figure(value: float | None, form: str) -> str:
-    return UNKNOWN if value is None else format(value, form)
-
-
-def facts(status: SubnetStatus) -> dict[str, str]:
-    seats = f"{status.free_seats} free" if status.free_seats else "all taken, so each registration evicts a neuron"
-    subnet = {"Subnet": f"{status.netuid}, at block {status.block:,}", "Seats": seats}
-    if (spec := status.spec) is None:
-        return subnet
-    model = spec.model.architecture or spec.model.hub or "a local model"
-    since = f" since round {status.tokens_since_round}" if (status.tokens_since_round or 0) > 1 else ""
-    minutes = duration(spec.timing.blocks * status.block_time)
-    found = {
-        "Run": f"{spec.name} ({str(status.run)[:12]})",
-        "Spec": f"{model}{' with LoRA' * bool(spec.model.lora)}; {spec.rounds:,} rounds of {minutes}, "
-        f"each {spec.inner.steps} steps of {spec.inner.batch} rows",
-        "Round": f"{status.round}",
-        "State": str(status.state_hash),
-        "Held-out loss": _figure(status.loss, ".4f"),
-        "Tokens trained": _figure(status.tokens, ",") + since,
-        "Tokens a second": _figure(status.tokens_per_second, ",.0f"),
-        "Time left": duration(status.seconds_left) if status.seconds_left else "none, by the spec's rounds",
-        "Validators": {True: "agree", False: "do not agree", None: "do not answer"}[status.agree],
-    }
-    if waiting := status.waiting_charter:
-        when = f"from round {waiting['from_round']}" if waiting["from_round"] else "as soon as it can"
-        found["Waiting charter"] = f"{waiting['name']} ({waiting['digest'][:12]}) {waiting['does']} {when}"
-    return subnet | found
-
-
-def miner_cells(miner: MinerStatus, block_time: float) -> list[tuple[str, float | str]]:
-    """A miner's row under MINER_COLUMNS: each cell's text, and what it sorts by."""
-    place = miner.eviction_place
-    return [
-        (str(miner.uid), miner.uid),
-        (miner.verdict or UNKNOWN, miner.verdict or ""),
-        (_figure(miner.weight, ".4f"), miner.weight or 0),
-        (f"{miner.incentive:.4f}", miner.incentive),
-        (f"{miner.emission_per_day:,.2f}", miner.emission_per_day),
-        (duration(miner.immunity_blocks * block_time) if miner.immunity_blocks else UNKNOWN, miner.immunity_blocks),
-        (UNKNOWN if place is None else f"no. {place}", place or 1 << 16),
-    ]
-
-
-def validator_cells(validator: ValidatorStatus) -> list[str]:
-    silent = "no answer" if validator.round is None else UNKNOWN
-    agrees = {True: "yes", False: "no", None: silent}[validator.agrees]
-    rounds = [_figure(number, "d") for number in (validator.sealed_round, validator.round)]
-    return [str(validator.uid), f"{validator.stake:,.0f}", f"{validator.vtrust:.3f}", *rounds, agrees]

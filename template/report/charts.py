@@ -1,62 +1,74 @@
-"""The charts of the report and the dashboard, as SVG. They show numbers and our own words only."""
+"""What the charts of the report and the dashboard show. `charts.js` draws them in the browser, with Plotly."""
 
-import io
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
 from typing import Any
 
-import matplotlib
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from markupsafe import Markup
+from pydantic_core import to_json
 
 from template.protocol import Receipt
 
 MOST_LINES = 12
-Series = Mapping[str, Sequence[tuple[int, float]]]  # each line's rounds and values
+Line = Sequence[tuple[int, float]]  # rounds in order, each with its value
 
 
-def chart(series: Series, *, unit: str = "", from_zero: bool = True, stacked: bool = False, legend: bool = True) -> str:
-    figure = Figure(figsize=(6.4, 3), layout="constrained")
-    axes = figure.subplots()
-    if stacked:
-        rounds = [number for number, _ in next(iter(series.values()))]
-        axes.stackplot(rounds, *([value for _, value in line] for line in series.values()), labels=list(series))
-    for place, (name, line) in enumerate(() if stacked else series.items()):
-        style = {"label": name} if place < MOST_LINES else {"color": "0.8", "zorder": 0}
-        axes.plot(*zip(*line, strict=True), marker="." if len(line) < 60 else "", **style)
-    axes.set(xlabel="round", ylim=(0 if from_zero else None, None))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    if unit:
-        axes.yaxis.set_major_formatter(EngFormatter(unit))
-    axes.spines[["top", "right"]].set_visible(False)
-    if legend:
-        figure.legend(loc="outside right upper", frameon=False, fontsize="small")
-    with matplotlib.rc_context({"svg.fonttype": "none", "text.parse_math": False}):
-        figure.savefig(
-            out := io.StringIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        )
-    return out.getvalue()[out.getvalue().index("<svg") :]
+@dataclass(frozen=True)
+class Chart:
+    """Lines over rounds. One breaks wherever more than `stride` rounds pass with no value."""
+
+    title: str
+    meaning: str
+    lines: Mapping[str, Line]
+    unit: str = ""
+    from_zero: bool = True
+    stacked: bool = False
+    stride: int | None = 1
+
+    def __bool__(self) -> bool:
+        return any(self.lines.values())
+
+    @property
+    def json(self) -> Markup:
+        """For a script element, which no text in it can end."""
+        fields = {name: value for name, value in vars(self).items() if name not in ("title", "meaning")}
+        return Markup(to_json(fields, inf_nan_mode="null").decode().replace("<", "\\u003c"))
 
 
-def _fields(events: Sequence[Mapping[str, Any]], labels: Mapping[str, str]) -> Series:
+def scripts() -> dict[str, bytes]:
+    """By name, in the order in which they must run."""
+    paths = files("plotly") / "package_data" / "plotly.min.js", files("template.report") / "charts.js"
+    return {path.name: path.read_bytes() for path in paths}
+
+
+def _fields(events: Sequence[Mapping[str, Any]], labels: Mapping[str, str]) -> dict[str, Line]:
     found = {name: [(e["round"], e[key]) for e in events if e.get(key) is not None] for key, name in labels.items()}
     return {name: line for name, line in found.items() if line}
 
 
-def charts(events: Sequence[Mapping[str, Any]], receipts: Iterable[Receipt]) -> dict[str, str]:
-    """Each chart by its title, less those with nothing to show. The receipts may come in any order."""
+def _best_paid(receipts: Iterable[Receipt]) -> dict[str, Line]:
     weights = defaultdict(list)
     for receipt in receipts:
         weights[f"UID {receipt.uid}"].append((receipt.round, receipt.weight))
-    for line in weights.values():
-        line.sort()
+    lines = {name: sorted(line) for name, line in weights.items()}
+    return dict(sorted(lines.items(), key=lambda item: -item[1][-1][1])[:MOST_LINES])
+
+
+def charts_of_a_node(events: Sequence[Mapping[str, Any]], receipts: Iterable[Receipt], stride: int) -> list[Chart]:
+    """Less those with nothing to show. The events are `stride` rounds apart, and the receipts in any order."""
     timed = [event for event in events if "phases" in event]
     names = sorted({name for event in timed for name in event["phases"]}, key=lambda name: (name == "wait", name))
     phases = {name: [(event["round"], event["phases"].get(name, 0)) for event in timed] for name in names}
-    drawn: dict[str, tuple[Series, dict[str, Any]]] = {
-        "Loss": (_fields(events, {"loss": "held out", "train_loss": "training"}), {"from_zero": False}),
-        "Weights": (dict(sorted(weights.items(), key=lambda item: -item[1][-1][1])), {}),
-        "Traffic": (_fields(events, {"bytes_sent": "sent", "bytes_received": "received"}), {"unit": "B"}),
-        "Time in each phase": (phases, {"unit": "s", "stacked": True}),
-    }
-    return {title: chart(series, **options) for title, (series, options) in drawn.items() if series}
+    losses = _fields(events, {"loss": "held out", "train_loss": "training"})
+    traffic = _fields(events, {"bytes_sent": "sent", "bytes_received": "received"})
+    charts = [
+        Chart("Loss", "In nats a token. Lower is better.", losses, from_zero=False, stride=stride),
+        Chart(
+            "Weights", f"Each miner's share of the pay, for up to {MOST_LINES} of the best paid.", _best_paid(receipts)
+        ),
+        Chart("Traffic", "Bytes that this node sent and received in a round.", traffic, "B", stride=stride),
+        Chart("Time in each phase", "Seconds of a round.", phases, "s", stacked=True, stride=stride),
+    ]
+    return list(filter(None, charts))

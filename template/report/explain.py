@@ -8,6 +8,8 @@ from template.protocol import Receipt, Verdict
 from template.spec import Spec
 
 RECENT = 12  # rounds that are summed up
+NEARLY_ALL = 0.9  # of the most rows. A miner at the largest batch may lose a last step to the deadline.
+FULL_GAIN = 0.9  # below which pay falls
 CURES = {
     Verdict.ABSENT: "Keep the miner running, and check its log for a commitment that was late or refused.",
     Verdict.UNBOUND: "Commit the peer ID of your own neuron, and make sure that it can call the validators.",
@@ -38,26 +40,45 @@ def recent_receipts(newest_first: Iterable[Receipt]) -> list[Receipt]:
     return [last, *islice(alike, RECENT - 1)][::-1]
 
 
-def explain(receipts: Sequence[Receipt]) -> list[str]:
-    """Paragraphs about one UID, from its receipts in order. Those of the UID's earlier holders are left out."""
+def _advice(recent: Sequence[Receipt], spec: Spec | None) -> list[str]:
+    """Only what would raise its pay."""
+    last = recent[-1]
+    verdicts = Counter(receipt.verdict for receipt in recent)
+    if cures := [CURES[verdict] for verdict, _ in verdicts.most_common() if verdict in CURES]:
+        return cures
+    if not last.proven:
+        return ["Keep training: the evidence adds up over rounds."]
+    if not last.weight or last.mean_gain < FULL_GAIN:
+        return [
+            "Its updates gain too little for its rows. Train with the spec's recipe, and claim only what you train."
+        ]
+    rows = next((receipt.rows for receipt in reversed(recent) if receipt.rows), 0)
+    if spec is not None and rows >= NEARLY_ALL * spec.inner.max_rows:
+        return [
+            f"It trains the most that the run allows, {spec.inner.max_batch} rows a step, so more speed earns no more.",
+            "If its log says that it is not always busy, a second hotkey can use the rest.",
+        ]
+    return [
+        "Train more rows in a round, up to the run's max_batch: leave --neuron.batch unset, or use a faster device."
+    ]
+
+
+def explain(receipts: Sequence[Receipt], spec: Spec | None) -> list[str]:
+    """Paragraphs about a UID's present holder, from its receipts in order. The last gives advice."""
     last = receipts[-1]
     recent = [receipt for receipt in receipts if receipt.registered_at == last.registered_at][-RECENT:]
     verdicts = Counter(receipt.verdict for receipt in recent)
-    advice = [CURES[verdict] for verdict, _ in verdicts.most_common() if verdict in CURES]
-    if not advice and not last.proven:
-        advice = ["Keep training: the evidence adds up over rounds."]
-    elif not advice:
-        advice = ["Train more rows in a round: use a faster device, with --neuron.batch unset."]
     return [
         f"UID {last.uid} ({last.hotkey}) has {last.weight:.1%} of this validator's weight after round {last.round}.",
         f"That round: {last.verdict}, as {last.reason}.",
         _standing(last),
         f"Its last {len(recent)} rounds: {', '.join(f'{n} {verdict}' for verdict, n in verdicts.most_common())}.",
-        f"To earn more: {' '.join(advice)}",
+        *_pay_rules(spec),
+        f"To earn more: {' '.join(_advice(recent, spec))}",
     ]
 
 
-def pay_rules(spec: Spec | None) -> list[str]:
+def _pay_rules(spec: Spec | None) -> list[str]:
     """How the weight on chain differs from the share in a receipt, if it does."""
     if spec is None:
         return []

@@ -1,8 +1,11 @@
 """Phrases that several commands and pages share."""
 
+import math
+
 from template.protocol import Charter
 
-UNITS = {"days": 86_400, "h": 3600, "min": 60}
+DAY = 86_400  # seconds
+UNITS = {"days": DAY, "h": 3600, "min": 60}
 
 
 def duration(seconds: float) -> str:
@@ -10,6 +13,15 @@ def duration(seconds: float) -> str:
     unit, length = next(((unit, length) for unit, length in UNITS.items() if seconds >= 2 * length), ("s", 1))
     count = seconds / length
     return f"{count:,.0f} {unit}" if count >= 10 else f"{count:.2g} {unit}"
+
+
+def counted(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'s' * (number != 1)}"
+
+
+def amount(value: float) -> str:
+    """Of a token, to about four figures."""
+    return f"{value:,.{min(6, max(0, 3 - math.floor(math.log10(value))))}f}" if value > 0 else "0"
 
 
 def delay_notice(delay: int, shown: int | None = None) -> str:

@@ -1,6 +1,7 @@
 """What a validator gives to anyone: the figures of each round of its run, and the model."""
 
 import asyncio
+import math
 import threading
 from bisect import bisect_left
 from collections.abc import Callable
@@ -45,6 +46,11 @@ class PublicFeed:
         self._reading = threading.Lock()
         self._run: str | None = None  # of the rounds that have been read
         self._rounds: list[RoundFigures] = []
+        self._proposed: tuple[str, float] | None = None
+
+    def note_proposal(self, state: str, loss: float) -> None:
+        """Before it is sealed, so that whoever finds the seal on chain can have its loss."""
+        self._proposed = (state, loss) if math.isfinite(loss) else None
 
     def open(self, server: Server, share_mbps: float) -> None:
         """Serve the chronicle, and the model at up to `share_mbps` unless that is 0."""
@@ -98,4 +104,4 @@ class PublicFeed:
             rounds = self._rounds[start : start + Chronicle.MOST_ROUNDS] if self._run == run.digest else []
         offered = self._offered()
         waiting = offered.encode().decode() if offered and offered != run.charter else None
-        return Chronicle(run=run.digest, rounds=rounds, waiting=waiting, bucket=self._bucket)
+        return Chronicle(run=run.digest, rounds=rounds, waiting=waiting, bucket=self._bucket, proposed=self._proposed)

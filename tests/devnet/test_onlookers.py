@@ -23,7 +23,7 @@ from template.storage.checkpoints import About
 from tests.hub import TOKEN
 from tests.kit import ROOT, succeeded, waggle, wait_until
 from tests.pretrained import plain_loss
-from tests.public.browser import browser_page, column, fits_the_screen
+from tests.public.browser import assert_usable, browser_page, uids
 
 
 @contextmanager
@@ -65,7 +65,7 @@ def event_of(subnet, number):
 def test_status_is_what_the_validator_logged(subnet):
     status = json.loads(succeeded(waggle("status", "--json")))
     assert status["state_hash"] == event_of(subnet, status["round"])["state_hash"]
-    assert status["loss"] in [event["loss"] for event in read_events(subnet.validator, "round")]
+    assert status["loss"] == event_of(subnet, status["round"])["loss"] and status["price"] == 0.01
     assert status["spec"]["name"] == "tiny" and status["agree"] and status["tokens_per_second"] > 0
     merged = [len(event["roster"]) for event in read_events(subnet.validator, "round")]
     assert status["tokens"] in [12 * 8 * 64 * sum(merged[:count]) for count in range(1, len(merged) + 1)]
@@ -121,10 +121,11 @@ def test_a_watcher_pushes_states_and_the_live_dashboard_shows_their_scores(subne
         page.get_by_role("button", name="UID").click()
         shown = page.get_by_role("heading", name="Miners, in round").inner_text()
         page.get_by_role("heading", name=shown, exact=True).wait_for(state="detached")
-        assert column(page, 1) == ["3", "2"] and fits_the_screen(page) and page.locator("svg").count() == 3
+        assert uids(page) == [3, 2] and page.locator(".chart").count() == 3
+        assert_usable(page)
         page.get_by_role("link", name="2", exact=True).click()
-        page.get_by_text("of this validator's weight").wait_for()
-        assert page.locator("#receipts tr").count() > 3 and fits_the_screen(page)
+        page.get_by_text("To earn more").wait_for()
+        assert page.locator("#receipts tr").count() > 3
         assert not page.faults and all(url.startswith(address) for url in page.asked)
 
 

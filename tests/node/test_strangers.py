@@ -13,7 +13,9 @@ from template.operator.owner import sign_amendment
 from template.operator.subnet_reader import Missing, SubnetReader
 from template.protocol import Request, Status
 from template.public.download import download_model
+from template.public.lookout import Lookout
 from template.public.status import read_snapshot, status_of
+from template.public.wording import condition
 from template.settings import Fetching
 from template.storage.blobs import SAMPLE, round_shelf
 from template.workbench.evaluate import evaluate
@@ -36,6 +38,29 @@ async def standing_still(net, number):
     net.go_on = lambda: setattr(net.local, "make_block", make_block)
     await net.until(lambda: net.local.ledger.finalized >= start and number - 1 in net.rounds(1))
     return net.head(1)
+
+
+async def test_a_lookout_has_a_fresh_seals_loss_and_outlasts_the_validator(net, quick_spec, dataset):
+    await net.begin(quick_spec, dataset, [1, 3], rounds=10**6)
+    lookout = Lookout(Path("public"), 1, 20)
+    third = net.calendar.round(3)
+    make_block = net.local.make_block
+    net.local.make_block = lambda: net.local.ledger.finalized < third.seal and make_block()
+    await net.until(lambda: net.local.ledger.finalized >= third.seal)
+    await lookout.look(net.local.endpoint)
+    fresh = lookout.status
+    assert fresh.round == 3 not in net.rounds(1) and lookout.data.rows == dataset.train_rows
+    net.local.make_block = make_block
+    await standing_still(net, 4)
+    assert fresh.loss == pytest.approx(net.rounds(1)[3]["loss"], abs=1e-9)
+
+    await net.kill(1)
+    await net.kill(3)
+    while net.local.ledger.finalized < net.calendar.round(5).end:
+        make_block()
+    await (restarted := Lookout(Path("public"), 1, 20)).look(net.local.endpoint)
+    assert condition(restarted.status).words == "No seal for 2 rounds" and restarted.status.run == fresh.run
+    assert [each.round for each in restarted.rounds] == [1, 2]
 
 
 async def test_a_download_that_is_cut_off_goes_on_and_wrong_bytes_are_refused(net, quick_spec, dataset):

@@ -55,6 +55,7 @@ class Rules(BaseModel, frozen=True):
     activity_cutoff: int = 5000  # blocks for which a validator's stake counts after its last weights
     started: bool = True  # a new subnet emits nothing until its owner starts it
     emission: int = RAO * 82 // 100  # for each block, after the owner's cut
+    price: float = 0.01  # of the subnet's token, in TAO
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 from template.devnet.chain.epoch import Pay
 from template.devnet.chain.ledger import Ledger, Rejected
 
+POOL = 10**15  # rao of the subnet's token
 GENESIS_MS = 1_700_000_000_000
 
 
@@ -97,6 +98,8 @@ def runtime_call(ledger: Ledger, name: str, params: list[Any], block_hash: str |
         "owner_hotkey": owner,
         "owner_coldkey": slots[0].coldkey,
         "network_registered_at": 0,
+        "tao_in": round(rules.price * POOL),
+        "alpha_in": POOL,
         "num_uids": len(slots),
         "max_uids": rules.max_uids,
         "hotkeys": [slot.hotkey for slot in slots],
