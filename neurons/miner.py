@@ -112,8 +112,10 @@ class MinerLoop:
         await together([self.node.chain.commit(self.node.wallet, offer.encode()), self.greet_validators()])
 
     def follow_proof(self, receipt: Receipt) -> None:
+        """Holding back idles the card, which is worth it only where an unpaid miner can be evicted."""
         size = self.follower.head.run.spec.inner.size_of(receipt.rows or 0)
-        self.proof.note(proven=receipt.proven, tested_size=0 if receipt.work is None else size)
+        is_full = len(self.node.view.metagraph.neurons) >= self.node.view.metagraph.seats
+        self.proof.note(proven=receipt.proven, tested_size=size if is_full and receipt.work is not None else 0)
         if self.proof.holds_back and not self.node.settings.batch:
             log.info("Taking a stock miner's batch for now, which proves its work sooner than a large one")
 

@@ -30,6 +30,7 @@ class Metagraph:
     owner: str  # the subnet owner's hotkey
     neurons: tuple[Neuron, ...]
     price: float | None = None  # of the subnet's token, in TAO
+    seats: int = 256  # the most UIDs that it may have
 
     @property
     def miners_emission(self) -> float:

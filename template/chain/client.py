@@ -160,7 +160,7 @@ class Chain:
         vtrusts = await self._stored(bt.storage.SubtensorModule.ValidatorTrust, block)
         padded = itertools.chain(vtrusts, itertools.repeat(0))  # one who has registered since the epoch may have none
         neurons = tuple(map(partial(_neuron, graph.owner_hotkey), graph.neurons, graph.raw["axons"], records, padded))
-        return Metagraph(block, graph.owner_hotkey, neurons, graph.price)
+        return Metagraph(block, graph.owner_hotkey, neurons, graph.price, graph.max_uids)
 
     async def _write(
         self, signer: str, submit: Callable[[bt.Client], Awaitable[Any]], *, repeatable: bool = False
@@ -265,10 +265,6 @@ class Chain:
     async def has_started(self) -> bool:
         """Whether the owner has started the subnet. Until then it emits nothing."""
         return await self._stored(bt.storage.SubtensorModule.FirstEmissionBlockNumber) is not None
-
-    async def seats(self) -> int:
-        """The most UIDs that the subnet may have."""
-        return await self._number(bt.storage.SubtensorModule.MaxAllowedUids)
 
     async def serving_interval(self) -> int:
         """The blocks after a neuron's `served_at` from which it may publish an address again."""

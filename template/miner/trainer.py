@@ -28,7 +28,7 @@ def time_steps(learner: Learner, rows: Callable[[int], Sequence[Row]]) -> StepTi
     many = min(learner.spec.inner.max_batch, TIMED_PASSES * learner.micro_batch * learner.ranks)
     few = min(many, learner.ranks)
     short = time_step(learner, rows(few), tries=2)  # the first warms up
-    long = time_step(learner, rows(many))
+    long = time_step(learner, rows(many), tries=2)
     learner.free_memory()
     return StepTime.through(few, short, many, long)
 

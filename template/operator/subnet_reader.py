@@ -63,7 +63,6 @@ class Hyperparameters:
     block_time: float
     tempo: int
     immunity: int  # blocks
-    seats: int
 
     @property
     def epochs_a_day(self) -> float:
@@ -71,7 +70,7 @@ class Hyperparameters:
 
     @classmethod
     async def read(cls, chain: Chain) -> Self:
-        return cls(chain.block_time, await chain.tempo(), await chain.immunity(), await chain.seats())
+        return cls(chain.block_time, await chain.tempo(), await chain.immunity())
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,8 @@ class Page:
 
     @classmethod
     def of(cls, body: bytes, kind: str = "text/html") -> Self:
-        return cls(body, gzip.compress(body, 3), f'W/"{digest_of(body)[:24]}"', kind)
+        level = 1 if kind == "text/html" else 6  # a visitor may be waiting for a page, and the rest is packed once
+        return cls(body, gzip.compress(body, level), f'W/"{digest_of(body)[:24]}"', kind)
 
     def answer(self, request: web.Request, status: int = 200) -> web.Response:
         headers = HEADERS | {"ETag": self.tag}

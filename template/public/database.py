@@ -118,7 +118,8 @@ class SubnetDatabase:
 
     def receipts(self, run: str, uid: int, seat: int) -> list[Receipt]:
         """A miner's receipts, oldest first."""
-        query = f"SELECT receipt FROM receipts WHERE run = {_RUN} AND uid = ? AND seat = ? ORDER BY round"
+        by_seat = "receipts INDEXED BY receipts_by_seat"  # or SQLite would go through every miner's, to save a sort
+        query = f"SELECT receipt FROM {by_seat} WHERE run = {_RUN} AND uid = ? AND seat = ? ORDER BY round"
         with self._open() as database:
             return [Receipt.decode(receipt) for (receipt,) in database.execute(query, [run, uid, seat])]
 

@@ -222,7 +222,7 @@ def status_of(netuid: int, metagraph: Metagraph, hyperparameters: Hyperparameter
         "netuid": netuid,
         "block": metagraph.block,
         "block_time": hyperparameters.block_time,
-        "free_seats": max(0, hyperparameters.seats - len(metagraph.neurons)),
+        "free_seats": max(0, metagraph.seats - len(metagraph.neurons)),
         "price": metagraph.price,
         "validators": validators,
         "miners": _miners(metagraph, hyperparameters, snapshot.receipts),

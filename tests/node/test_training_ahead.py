@@ -54,12 +54,17 @@ def test_a_head_start_is_dropped_after_a_rollback_a_catch_up_or_a_new_charter():
     assert not (holds("other b", "a", run) or holds("d", "c", run) or holds("c", "b", object()))
 
 
-async def test_a_large_miner_whose_tests_leave_it_unproven_takes_the_specs_batch(net, quick_spec, dataset, monkeypatch):
+@pytest.mark.parametrize("is_full", [True, False])
+async def test_an_unproven_large_miner_takes_the_specs_batch_if_it_could_be_evicted(
+    net, quick_spec, dataset, monkeypatch, is_full
+):
     inner = quick_spec.inner
+    ledger = net.local.ledger
+    ledger.rules = ledger.rules.model_copy(update={"max_uids": len(ledger.slots) + (not is_full)})
     monkeypatch.delenv("WAGGLE_BATCH")
     monkeypatch.setattr(Pacer, "batch", lambda *_: 3 * inner.batch)
     monkeypatch.setattr(Standing, "proven", False)
     await net.begin(quick_spec.changed(inner={"max_batch": 3 * inner.batch}), dataset, [1, 3], rounds=5)
     await net.finish()
     sizes = [inner.size_of(receipt.rows) for receipt in net.receipts(3).values()]
-    assert sizes[:3] == [3, 3, 3] and sizes[-1] == 1
+    assert sizes[:3] == [3, 3, 3] and sizes[-1] == (1 if is_full else 3)

@@ -29,7 +29,7 @@ from template.spec import load_spec
 HOTKEY = "5" * 48
 SEALER = "5" + "V" * 47
 PEER_ID = "12D3KooWBagAP7T5tePgafewK6QYJELuHCn3zB1HPR2rmvpzLh9V"
-HYPERPARAMETERS = Hyperparameters(block_time=12, tempo=360, immunity=4096, seats=256)
+HYPERPARAMETERS = Hyperparameters(block_time=12, tempo=360, immunity=4096)
 
 
 def _hotkey(uid: int) -> str:
