@@ -37,7 +37,6 @@ log = logging.getLogger(__name__)
 class Page:
     """Ready to send, so that a visitor costs next to nothing."""
 
-    body: bytes
     packed: bytes
     tag: str
     kind: str
@@ -45,7 +44,7 @@ class Page:
     @classmethod
     def of(cls, body: bytes, kind: str = "text/html") -> Self:
         level = 1 if kind == "text/html" else 6  # a visitor may be waiting for a page, and the rest is packed once
-        return cls(body, gzip.compress(body, level), f'W/"{digest_of(body)[:24]}"', kind)
+        return cls(gzip.compress(body, level), f'W/"{digest_of(body)[:24]}"', kind)
 
     def answer(self, request: web.Request, status: int = 200) -> web.Response:
         headers = HEADERS | {"ETag": self.tag}
@@ -53,7 +52,7 @@ class Page:
             return web.Response(status=304, headers=headers)
         packs = "gzip" in request.headers.get("Accept-Encoding", "")
         headers |= {"Content-Encoding": "gzip"} if packs else {}
-        body = self.packed if packs else self.body
+        body = self.packed if packs else gzip.decompress(self.packed)
         return web.Response(status=status, body=body, headers=headers, content_type=self.kind, charset="utf-8")
 
 

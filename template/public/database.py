@@ -23,7 +23,8 @@ CREATE TABLE IF NOT EXISTS receipts (run, round, uid, seat, receipt, PRIMARY KEY
 CREATE INDEX IF NOT EXISTS receipts_by_seat ON receipts (run, uid, seat, round);
 CREATE TABLE IF NOT EXISTS weights (run, uid, seat, round, weight, PRIMARY KEY (run, uid, seat, round)) WITHOUT ROWID;
 """
-_RUN = "(SELECT id FROM runs WHERE digest = ?)"
+# The plus drops the id's type. SQLite would use no index to compare that with a column that has none.
+_RUN = "+(SELECT id FROM runs WHERE digest = ?)"
 
 
 class Scores(Message):
@@ -118,8 +119,7 @@ class SubnetDatabase:
 
     def receipts(self, run: str, uid: int, seat: int) -> list[Receipt]:
         """A miner's receipts, oldest first."""
-        by_seat = "receipts INDEXED BY receipts_by_seat"  # or SQLite would go through every miner's, to save a sort
-        query = f"SELECT receipt FROM {by_seat} WHERE run = {_RUN} AND uid = ? AND seat = ? ORDER BY round"
+        query = f"SELECT receipt FROM receipts WHERE run = {_RUN} AND uid = ? AND seat = ? ORDER BY round"
         with self._open() as database:
             return [Receipt.decode(receipt) for (receipt,) in database.execute(query, [run, uid, seat])]
 
