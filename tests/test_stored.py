@@ -18,6 +18,7 @@ from template.node.retention import Bookmark
 from template.operator.audit import Audit
 from template.protocol import Charter, Manifest, digest_of
 from template.public.database import Scores, SubnetDatabase
+from template.public.lookout import Lookout
 from template.report.journal import read_events, read_receipts
 from template.scoring.standings import Standings
 from template.settings import Compute
@@ -217,3 +218,9 @@ def test_a_dashboards_database_opens_whole(tmp_path):
     assert [each.round for each in database.rounds(run)] == [1, 2, 3]
     assert database.weights(run, 3, 0) == [(r.round, r.weight) for r in database.receipts(run, 3, 0)] != []
     assert [(each.round, each.tasks) for each in database.scores(run)] == [(3, {"own": {"acc": 0.25}})]
+
+
+def test_a_dashboards_last_look_opens_as_stale(tmp_path):
+    shutil.copy(STORED.with_name("0.3.0") / "last-look.json", tmp_path)
+    lookout = Lookout(tmp_path, 1, 20)
+    assert lookout.status.stale and len(lookout.status.miners) == 4 and lookout.data.max_length == 64

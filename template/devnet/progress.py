@@ -20,7 +20,7 @@ from template.errors import Setback
 from template.report.journal import latest_events
 from template.report.logs import as_text
 
-QUIET_SECONDS = 10  # after which it says what the neurons are doing
+QUIET_SECONDS = 20  # after which it says what the neurons are doing
 RETURN_SECONDS = 120  # for a validator to be started again, when none is up
 
 

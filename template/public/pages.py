@@ -10,15 +10,15 @@ from template.public import wording
 from template.public.database import Scores, SubnetDatabase
 from template.public.lookout import Lookout
 from template.public.status import MinerStatus, SubnetStatus, speeds
+from template.report import explain
 from template.report.charts import Chart
-from template.report.explain import explain
 from template.report.page import page_environment
-from template.report.wording import amount, counted, duration
+from template.report.wording import amount, counted, delay_notice, duration
 
 MOST_TASK_CHARTS = 12
 SHOWN_SCORES = 20
 _PAGES = page_environment("template.public", "pages")
-_PAGES.globals.update(wording=wording, counted=counted)
+_PAGES.globals.update(wording=wording, counted=counted, delay_notice=delay_notice)
 _PAGES.filters.update(
     amount=amount, duration=duration, utc=lambda seconds: time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds))
 )
@@ -43,10 +43,10 @@ def task_scores(scores: Scores) -> dict[str, float]:
 
 def run_charts(rounds: Sequence[RoundFigures], scores: Sequence[Scores]) -> list[Chart]:
     losses = {"loss": [(each.round, each.loss) for each in rounds if each.loss is not None]}
-    rates = {"tokens a second": [(each.round, round(each.tokens / took, 1)) for each, took in speeds(rounds)]}
+    rates = {"tokens": [(each.round, round(each.tokens / took, 1)) for each, took in speeds(rounds)]}
     merged = {"updates": [(each.round, each.merged) for each in rounds]}
     charts = [
-        Chart("Held-out loss", "In nats a token. A gap is a round that no validator told of.", losses, from_zero=False),
+        Chart("Held-out loss", "In nats a token. Unknown rounds are gaps.", losses, from_zero=False),
         Chart("Tokens a second", "In the updates that were merged.", rates),
         Chart("Updates merged", "How many miners' work went into each round's step.", merged),
     ]
@@ -75,14 +75,14 @@ def miner_page(view: View, miner: MinerStatus, database: SubnetDatabase) -> str:
     assert view.status is not None
     seat = (view.status.run or "", miner.uid, miner.registered_at)
     receipts = database.receipts(*seat)
-    *reasons, advice = explain(receipts, view.status.spec) if receipts and not view.status.ended else [None]
+    recent = [] if view.status.ended else explain.recent_receipts(reversed(receipts))
     weights = Chart("Weight", "Its share of the pay after each round.", {"weight": database.weights(*seat)})
     return _PAGES.get_template("miner.html").render(
         vars(view),
         root="../",
         miner=miner,
-        reasons=reasons[1:],  # the first gives its weight, which has a card
-        advice=advice,
+        reasons=recent and explain.reasons(recent, view.status.spec),
+        advice=recent and " ".join(explain.advice(recent, view.status.spec)),
         charts=list(filter(None, [weights])),
         receipts=receipts[::-1],
     )

@@ -8,7 +8,7 @@ from template.report.wording import amount, counted, duration
 from template.spec import Spec
 
 UNKNOWN = "-"
-LARGE = {" trillion": 1e12, " billion": 1e9, " million": 1e6}
+LARGE = {"T": 1e12, "B": 1e9, "M": 1e6}
 MINER_COLUMNS = ("UID", "verdict", "weight", "incentive", "a day", "immune for", "evicted")
 VALIDATOR_COLUMNS = ("UID", "stake", "vtrust", "sealed round", "at round", "agrees")
 

@@ -40,8 +40,8 @@ def recent_receipts(newest_first: Iterable[Receipt]) -> list[Receipt]:
     return [last, *islice(alike, RECENT - 1)][::-1]
 
 
-def _advice(recent: Sequence[Receipt], spec: Spec | None) -> list[str]:
-    """Only what would raise its pay."""
+def advice(recent: Sequence[Receipt], spec: Spec | None) -> list[str]:
+    """Only what would raise its pay, from its `recent_receipts`."""
     last = recent[-1]
     verdicts = Counter(receipt.verdict for receipt in recent)
     if cures := [CURES[verdict] for verdict, _ in verdicts.most_common() if verdict in CURES]:
@@ -63,18 +63,26 @@ def _advice(recent: Sequence[Receipt], spec: Spec | None) -> list[str]:
     ]
 
 
-def explain(receipts: Sequence[Receipt], spec: Spec | None) -> list[str]:
-    """Paragraphs about a UID's present holder, from its receipts in order. The last gives advice."""
-    last = receipts[-1]
-    recent = [receipt for receipt in receipts if receipt.registered_at == last.registered_at][-RECENT:]
+def reasons(recent: Sequence[Receipt], spec: Spec | None) -> list[str]:
+    """Paragraphs on why it is paid as it is, from its `recent_receipts`."""
+    last = recent[-1]
     verdicts = Counter(receipt.verdict for receipt in recent)
     return [
-        f"UID {last.uid} ({last.hotkey}) has {last.weight:.1%} of this validator's weight after round {last.round}.",
-        f"That round: {last.verdict}, as {last.reason}.",
+        f"Round {last.round}: {last.verdict}, as {last.reason}.",
         _standing(last),
         f"Its last {len(recent)} rounds: {', '.join(f'{n} {verdict}' for verdict, n in verdicts.most_common())}.",
         *_pay_rules(spec),
-        f"To earn more: {' '.join(_advice(recent, spec))}",
+    ]
+
+
+def explain(receipts: Sequence[Receipt], spec: Spec | None) -> list[str]:
+    """Paragraphs about a UID's present holder, from its receipts in order."""
+    recent = recent_receipts(reversed(receipts))
+    last = recent[-1]
+    return [
+        f"UID {last.uid} ({last.hotkey}) has {last.weight:.1%} of this validator's weight after round {last.round}.",
+        *reasons(recent, spec),
+        f"To earn more: {' '.join(advice(recent, spec))}",
     ]
 
 

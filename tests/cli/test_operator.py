@@ -83,6 +83,14 @@ async def test_a_validator_is_told_how_many_updates_it_can_test_and_what_limits_
     assert known.outcome == "warn" and "limited by the link" in known.detail and "faster link" in known.detail
 
 
+async def test_a_miner_is_told_what_to_expect(net, quick_spec, dataset, neuron_flags):
+    await net.begin(quick_spec, dataset, [1], rounds=10**6)
+    net.local.hurries = False
+    pay = (await examine(neuron_flags(net.local, "w3")))["pay"]
+    assert "These are estimates" in pay.detail and "Compute: about 1.00 stock" in pay.detail
+    assert "Emission: unknown, until the subnet has had an epoch" in pay.detail
+
+
 async def test_the_doctor_asks_for_the_disk_that_the_plan_does(net, quick_spec, dataset, neuron_flags, data_folder):
     await net.begin(quick_spec, dataset, [1], rounds=10**6)
     net.local.hurries = False

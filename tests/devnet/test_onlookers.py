@@ -124,7 +124,7 @@ def test_a_watcher_pushes_states_and_the_live_dashboard_shows_their_scores(subne
         assert uids(page) == [3, 2] and page.locator(".chart").count() == 3
         assert_usable(page)
         page.get_by_role("link", name="2", exact=True).click()
-        page.get_by_text("To earn more").wait_for()
+        page.get_by_text("What would raise it").wait_for()
         assert page.locator("#receipts tr").count() > 3
         assert not page.faults and all(url.startswith(address) for url in page.asked)
 
