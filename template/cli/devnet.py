@@ -1,6 +1,5 @@
 """`waggle devnet`."""
 
-import sys
 import time
 from pathlib import Path
 from typing import Annotated
@@ -40,7 +39,7 @@ def devnet(
 ) -> None:
     """Run a whole subnet on this machine, one process for each neuron."""
     spec = with_settings(load_spec(run or "demo"), changes or []) if run or changes else None
-    print("Preparing the data and the model. A pretrained one is downloaded first.", file=sys.stderr, flush=True)
+    print("Preparing the data and the model. A pretrained one is downloaded first.", flush=True)
 
     from template.devnet.guest import absolute, load_strategy
     from template.devnet.plan import Plan

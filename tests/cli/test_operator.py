@@ -115,7 +115,7 @@ async def test_rounds_that_are_too_short_for_the_tempo_fail_the_spec(net, quick_
 
 async def test_what_needs_a_failed_check_is_skipped_and_the_rest_go_on():
     checks = await examine(["--netuid=1", "--wallet.path=nowhere"])
-    assert [check.outcome for check in checks.values()] == ["fail", "fail", *["skip"] * 5, "ok", *["skip"] * 5]
+    assert [check.outcome for check in checks.values()] == ["fail", "fail", *["skip"] * 5, "ok", *["skip"] * 6]
     assert "btcli wallet create" in checks["wallet"].detail and "--subtensor.network" in checks["chain"].detail
 
 

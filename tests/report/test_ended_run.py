@@ -8,7 +8,6 @@ from typer.testing import CliRunner
 
 from template.cli import app
 from template.protocol import Charter, Seal
-from template.report import page
 from template.report.journal import last_event, write_event
 from template.report.telemetry import Telemetry
 from template.storage.blobs import PUBLIC, Blobs
@@ -35,8 +34,7 @@ def follow(folder, **terms):
     write_event(folder, "round", round=4, seal=blobs.put(seal.encode(), PUBLIC))
 
 
-def test_the_commands_say_that_the_owner_has_ended_the_run(folder, monkeypatch):
-    monkeypatch.setattr(page, "charts", lambda *_: {})
+def test_the_commands_say_that_the_owner_has_ended_the_run(folder):
     follow(folder, amends=CHARTER.run)
     assert "of this validator's weight" in said("explain", folder, "--uid", 2) and "ended" not in said("scores", folder)
     follow(folder, amends=CHARTER.run, ends=True)

@@ -15,6 +15,7 @@ from template.errors import WaggleError
 from template.report import page, segments
 from template.report import scores as tables
 from template.report.archive import tidy
+from template.report.charts import Chart
 from template.report.journal import EVENTS_FILE, SCORES_FILE, ScoreLog, append_lines, read_receipts, write_event
 from tests.kit import STORED
 
@@ -99,15 +100,20 @@ def test_listing_every_receipt_takes_no_more_memory_at_five_times_the_rounds(tmp
 def test_the_report_thins_its_charts_and_keeps_the_last_rounds(tmp_path, monkeypatch):
     monkeypatch.setattr(page, "MOST_POINTS", 10)
     monkeypatch.setattr(page, "GRID_ROUNDS", 3)
-    monkeypatch.setattr(page, "charts", lambda events, _: {"Rounds": str([event["round"] for event in events])})
+    monkeypatch.setattr(page, "charts_of_a_node", lambda events, *_: [Chart(str([e["round"] for e in events]), "", {})])
     said("report", write(tmp_path, range(1, 31)))
     html = Path("report.html").read_text()
-    assert "[1, 5, 9, 13, 17, 21, 25, 29, 30]" in html and "<th></th><th>28</th><th>29</th><th>30</th></tr>" in html
+    assert (
+        "[1, 5, 9, 13, 17, 21, 25, 29, 30]" in html and "round</th><th>28</th><th>29</th><th>30</th></tr>" in html
+    )
 
 
 @pytest.mark.parametrize("damage", [bytes(5000), bytes(5000) + b"\n", b'{"version": 1, "ev' + bytes(9) + b'nd": 3}\n'])
 def test_what_a_power_cut_leaves_in_the_logs_stops_no_command(tmp_path, monkeypatch, damage):
-    monkeypatch.setattr(page, "charts", lambda events, receipts: {"Seen": f"{len(events)} and {len(list(receipts))}"})
+    def seen(events, receipts, _):
+        return [Chart(f"{len(events)} and {len(list(receipts))}", "", {})]
+
+    monkeypatch.setattr(page, "charts_of_a_node", seen)
     folder = shutil.copytree(STORED / "validator", tmp_path / "node")
     before = shown(folder), said("explain", folder, "--uid", 2)
     for path in (folder / EVENTS_FILE, folder / SCORES_FILE):

@@ -37,8 +37,8 @@ def drift(exact, found):
 
 
 def test_a_large_step_is_measured_in_16_bits_and_keeps_its_signals(measure):
-    found = measure(("fp16", "bf16"))
-    assert found.precision == "fp16" and 0 < drift(measure(()), found) < 0.2
+    found = measure(("fp16", "bf16"), size=2)
+    assert found.precision == "fp16" and 0 < drift(measure((), size=2), found) < 0.2
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
