@@ -18,7 +18,7 @@ from template.errors import WaggleError, suggest
 from template.protocol import DataIndex
 from template.spec import Lora, Model, Spec
 from template.training.frozen import compute_in_fp32, matrices_in, stored_dtype
-from template.training.new_tokens import make_room_for_tokens, rows_to_train, untrained_tokens
+from template.training.new_tokens import added_tokens, make_room, rows_to_train, untrained_tokens
 from template.training.sizing import check_size
 
 CausalLM = Any  # a transformers model, or peft's wrapper of one
@@ -109,7 +109,16 @@ def load_whole(folder: Path, config: "transformers.PreTrainedConfig", device: to
     return loaded
 
 
-def _pretrained(model: Model, folder: Path, load: Load) -> CausalLM:
+def tokens_to_learn(model: Model, data: DataIndex) -> tuple[range, list[int]]:
+    """Those that are new to a pretrained model; and those, with any that the spec names."""
+    if model.architecture:
+        return range(0), []
+    added = added_tokens(model_folder(model), config_of(model).get_text_config().vocab_size, data.vocab_size)
+    return added, sorted({*added, *((model.lora and model.lora.tokens) or ())})
+
+
+def _pretrained(model: Model, load: Load) -> CausalLM:
+    folder = model_folder(model)
     name = model.hub or model.path
     stored = _read_config(folder)
     if "quantization_config" in stored or not any(folder.glob("model*.safetensors")):
@@ -184,18 +193,17 @@ def build_model(spec: Spec, data: DataIndex, load: Load = load_whole) -> CausalL
     with _building, model_errors():
         torch.manual_seed(spec.seed)
         lora = spec.model.lora
-        tokens = set((lora and lora.tokens) or ())
-        if spec.model.architecture:
-            model = _from_scratch(spec.model, data)
-        else:
-            model = _pretrained(spec.model, folder := model_folder(spec.model), load)
-            tokens.update(make_room_for_tokens(model, folder, data.vocab_size))
-            for end in (model.get_input_embeddings(), model.get_output_embeddings()) if tokens else ():
-                end.float()  # as some of their rows are trained
-            compute_in_fp32(model)
+        model = _from_scratch(spec.model, data) if spec.model.architecture else _pretrained(spec.model, load)
+        added, tokens = tokens_to_learn(spec.model, data)
+        if added:
+            make_room(model, added)
+        if tokens:
+            model.get_input_embeddings().float()
+            model.get_output_embeddings().float()
+        compute_in_fp32(model)
         _check_fits(model.config.get_text_config(), data)
         if lora is not None:
-            model = adapt(model, lora, spec.model.revision, sorted(tokens))
+            model = adapt(model, lora, spec.model.revision, tokens)
         if lora is not None and "all-linear" in lora.targets:
             _note_what_is_not_adapted(model)
         _check_causal(model.eval())

@@ -26,19 +26,19 @@ def _start_at_the_mean(table: torch.Tensor, new: range) -> None:
     table[new.start : new.stop] = mean.to(table.dtype).to(table.device)
 
 
-def make_room_for_tokens(model: Any, folder: Path, vocab_size: int) -> range:
-    """Give the model in `folder` a row for each of the data's tokens. Returns the tokens that are new to it."""
-    rows = model.config.get_text_config().vocab_size
+def added_tokens(folder: Path, rows: int, vocab_size: int) -> range:
+    """Those of the data's that are new to the model in `folder`, whose embedding has `rows`."""
     if not has_tokenizer(folder):  # then nothing tells added tokens from another vocabulary
         return range(0)
-    if not (new := range(min(rows, len(load_folder(folder))), vocab_size)):
-        return new
-    if vocab_size > rows:
+    return range(min(rows, len(load_folder(folder))), vocab_size)
+
+
+def make_room(model: Any, new: range) -> None:
+    if new.stop > model.config.get_text_config().vocab_size:
         with torch.random.fork_rng([]):
-            model.resize_token_embeddings(vocab_size, mean_resizing=False)
+            model.resize_token_embeddings(new.stop, mean_resizing=False)
     for table in {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}:
         _start_at_the_mean(table, new)
-    return new
 
 
 def _is_blank(table: torch.Tensor, token: int) -> bool:

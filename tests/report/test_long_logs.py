@@ -103,9 +103,7 @@ def test_the_report_thins_its_charts_and_keeps_the_last_rounds(tmp_path, monkeyp
     monkeypatch.setattr(page, "charts_of_a_node", lambda events, *_: [Chart(str([e["round"] for e in events]), "", {})])
     said("report", write(tmp_path, range(1, 31)))
     html = Path("report.html").read_text()
-    assert (
-        "[1, 5, 9, 13, 17, 21, 25, 29, 30]" in html and "round</th><th>28</th><th>29</th><th>30</th></tr>" in html
-    )
+    assert "[1, 5, 9, 13, 17, 21, 25, 29, 30]" in html and "round</th><th>28</th><th>29</th><th>30</th></tr>" in html
 
 
 @pytest.mark.parametrize("damage", [bytes(5000), bytes(5000) + b"\n", b'{"version": 1, "ev' + bytes(9) + b'nd": 3}\n'])

@@ -1,7 +1,10 @@
 """An export does in plain transformers what training taught, and keeps what its base had."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from template.data.dataset import Dataset
 from template.data.prepare.chat_templates import reply_ends
 from template.data.prepare.pipeline import Recipe, prepare
+from template.devnet.processes import reserved_port
 from template.errors import Setback, WaggleError
 from template.settings import Compute
 from template.spec import load_spec
@@ -134,6 +138,19 @@ def test_new_tokens_start_alike_on_every_node(pretrained):
     one, other = (make_learner(spec.changed(seed=seed), Dataset.open("data")) for seed in (1, 2))
     rows = [learner.model.get_input_embeddings()(torch.arange(size)) for learner in (one, other)]
     assert rows[0].equal(rows[1]) and rows[0][-1].allclose(rows[0][:-3].mean(0), atol=1e-6)
+
+
+@pytest.mark.long
+def test_new_tokens_train_under_fsdp_as_on_one_rank(pretrained):
+    spec = chat_spec(pretrained, chat_tokenizer(pretrained))
+    alone = trained(spec, 1).about.loss
+    with reserved_port() as port:
+        ranks = f"-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={port} -m --"
+        words = "train --dir=ranks --run=run.toml --set=inner.lr=0.03 --data=data --rounds=1 --neuron.parallel=fsdp"
+        command = [sys.executable, *ranks.split(), "template.cli", *words.split()]
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+        succeeded(subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300))
+    assert Saved.open(Path("ranks"), Compute.parse([])).about.loss == pytest.approx(alone, abs=1e-2)
 
 
 def test_a_larger_vocabulary_that_is_not_the_models_own_is_refused(pretrained):

@@ -18,7 +18,7 @@ from template.settings import Compute
 from template.spec import Spec
 from template.training.devices import free_memory, pick_device
 from template.training.learner import Learner
-from template.training.model import build_model
+from template.training.model import build_model, tokens_to_learn
 from template.training.parallel.changes import unpack_setup
 from template.training.parallel.collectives import from_leader
 from template.training.parallel.fsdp import OwnRows, Wire
@@ -63,11 +63,16 @@ class RankLearner(Learner):
             super()._build(data)
             self._built(data)
             return
-        with OwnRows(self._rank, self.ranks) as own:
-            self._prepare(build_model(self.spec, data, own.load), data)
+        own = OwnRows(self._rank, self.ranks)
+        if any(tokens_to_learn(self.spec.model, data)):  # whose first values come from every rank's rows
+            self._prepare(build_model(self.spec, data), data)
+        else:
+            with own:
+                self._prepare(build_model(self.spec, data, own.load), data)
         self._built(data)
         own.shard(self.model, init_device_mesh(self.device.type, (self.ranks,)))
         # Each rank tried the attention on its own rows alone, where a fault may not have shown.
+        self._packs = _on_every_rank(self._packs)
         self._by_document = _on_every_rank(self._by_document)
         self._wire = Wire(self.model, self.ranks)
 
