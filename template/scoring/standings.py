@@ -21,7 +21,6 @@ CLEAR_ERRORS = 5.0  # a yardstick counts in full once it is this many standard e
 HARM_ERRORS = 4.0  # harm is clear at this many
 FLOOR = -2.0  # of one round's relative signal, so that a miner can recover from one terrible round
 MOST_CORRELATION = 0.5  # of two stock updates. Near 1, work would say nothing of compute.
-OVERSHOOT = 1.5  # a small batch's shortfall of work, over a large one's. More would pay small false claims.
 LEAST_VOTES = 3  # of paid miners in a yardstick, so that none is held against itself
 PROOF_ERRORS = 4.0  # work is significant at this many standard errors above zero
 PROOF_SHARE = 0.25  # of the cohort's work
@@ -96,14 +95,14 @@ class WorkCurve:
     """The work that an honest update shows for its size. A stock miner has 1 of each.
 
     Work grows as the root of compute while rows teach different things. As far as they teach the same, a larger batch
-    shows less: its rows count as a correlated sample's do. A batch that is as many times smaller falls further
+    shows less: its rows count as a correlated sample's do. A batch that is as many times smaller falls about as far
     short, since what rows share is steep, and its noisy steps overshoot there.
     """
 
     correlation: float = 0.0  # of two stock updates
 
     def _design_effect(self, size: float) -> float:
-        return 1 + self.correlation * (size - 1 if size > 1 else OVERSHOOT * (1 / size - 1))
+        return 1 + self.correlation * (max(size, 1 / size) - 1)
 
     def work_for(self, size: float) -> float:
         return math.sqrt(size / self._design_effect(size))
@@ -114,7 +113,7 @@ class WorkCurve:
         On a line, noise cancels out over tests. A tangent lies under the curve, so a true claim earns the most.
         """
         effect = self._design_effect(size)
-        growth = self.correlation * (size if size > 1 else -OVERSHOOT / size)  # of the effect, by the size's logarithm
+        growth = self.correlation * (size if size > 1 else -1 / size)  # of the effect, by the logarithm of the size
         return size * (1 + 2 * effect / (effect - growth) * (work / self.work_for(size) - 1))
 
 
