@@ -16,6 +16,7 @@ from template.report.page import page_environment
 from template.report.wording import amount, counted, delay_notice, duration
 
 MOST_TASK_CHARTS = 12
+WEIGHT_PARTS = 10**6  # finer than the chain's own weights. All their digits would double a page.
 SHOWN_SCORES = 20
 _PAGES = page_environment("template.public", "pages")
 _PAGES.globals.update(wording=wording, counted=counted, delay_notice=delay_notice)
@@ -76,7 +77,8 @@ def miner_page(view: View, miner: MinerStatus, database: SubnetDatabase) -> str:
     seat = (view.status.run or "", miner.uid, miner.registered_at)
     receipts = database.receipts(*seat)
     recent = [] if view.status.ended else explain.recent_receipts(reversed(receipts))
-    weights = Chart("Weight", "Its share of the pay after each round.", {"weight": database.weights(*seat)})
+    line = [(number, round(weight * WEIGHT_PARTS) / WEIGHT_PARTS) for number, weight in database.weights(*seat)]
+    weights = Chart("Weight", "Its share of the pay after each round.", {"weight": line})
     return _PAGES.get_template("miner.html").render(
         vars(view),
         root="../",
