@@ -360,6 +360,9 @@ class Verdict(StrEnum):
     SKIPPED = "skipped"  # the validator had no room for it in the round
 
 
+FULL_GAIN = 0.9  # a receipt's `mean_gain` under this is paid in proportion
+
+
 class Receipt(Signed):
     """One miner's line in a round's score log. Signals are None where nothing was measured.
 

@@ -2,16 +2,14 @@
 
 import logging
 import math
-from dataclasses import dataclass
-from typing import Self
 
 from template.consensus import FREE_BLOCKS, Round
 from template.spec import Inner
+from template.training.tuning import StepTime
 
 THINNEST = 4  # the spec's batch is divided by at most this. A slower machine takes fewer steps.
 FILL = 0.9  # of the training phase, that a miner with time to spare counts on
 OVERFILL = 1.04  # of the time, that a batch is chosen for. A last step that is not taken costs less than a wait.
-MOST_OVERHEAD = 0.5  # of a large step's time. A noisy timing that gave more would make the batch swing.
 CAUTION = 1.25  # on the last round's timing
 SPARE_SHARE = 0.02  # of the training phase, which is left over even before anything has been timed
 SPARE_BLOCKS = 25  # the most that this comes to
@@ -25,26 +23,9 @@ def batch_for(inner: Inner, rows: float, unit: int = 1) -> int:
     return max(math.ceil(inner.batch / THINNEST), min(inner.max_batch, rounded))
 
 
-@dataclass(frozen=True)
-class StepTime:
-    """The seconds that a step takes: some whatever its batch, and some for each row."""
-
-    overhead: float
-    row: float
-
-    @classmethod
-    def through(cls, few: int, short: float, many: int, long: float) -> Self:
-        """From a step of `few` rows that took `short` seconds, and one of `many` that took `long`."""
-        overhead = (short * many - long * few) / (many - few) if many > few else 0.0
-        overhead = min(max(0.0, overhead), MOST_OVERHEAD * long)
-        return cls(overhead, (long - overhead) / many)
-
-    def of(self, batch: int) -> float:
-        return self.overhead + batch * self.row
-
-    def rows_in(self, seconds: float, steps: int) -> float:
-        """For which a batch is chosen, if so many steps are to fill that time."""
-        return max(0.0, OVERFILL * seconds - steps * self.overhead) / self.row
+def rows_in(seconds: float, steps: int, step: StepTime) -> float:
+    """For which a batch is chosen, if so many steps are to fill that time."""
+    return steps * max(0.0, step.batch_in(OVERFILL * seconds / steps))
 
 
 class Pacer:
@@ -57,13 +38,12 @@ class Pacer:
 
     def observe(self, rows: int, batch: int, seconds: float) -> None:
         if rows > 0 and seconds > 0:
-            slowing = seconds / (rows / batch * self._step.of(batch))
-            self._step = StepTime(slowing * self._step.overhead, slowing * self._step.row)
+            self._step *= seconds / (rows / batch * self._step.of(batch))
 
     def batch(self, seconds: float, unit: int) -> int:
         """The batch whose steps fill `seconds`, as nearly as the spec allows."""
         inner = self._inner
-        rows = self._step.rows_in(seconds, inner.steps)
+        rows = rows_in(seconds, inner.steps, self._step)
         batch = batch_for(inner, rows, unit)
         if batch != self._last:
             said = "Batch: %d rows (a stock miner's is %d, the run allows %d, and %.0f s have time for %d)"

@@ -11,14 +11,14 @@ from template.chain.client import Chain
 from template.consensus import Round
 from template.data.shards import Row
 from template.errors import Setback
-from template.miner.pacing import Pacer, StepTime, TrainingDeadline
+from template.miner.pacing import Pacer, TrainingDeadline
 from template.node.progress import SavedProgress, Saving
 from template.node.run import Head, Run
 from template.node.training_phase import progress_of, train_until_deadline
 from template.protocol import Receipt
 from template.training.job import Job, Strategy, Update, guess_after, train_on_a_guess
 from template.training.learner import Halted, Learner
-from template.training.tuning import made_up_rows, time_step
+from template.training.tuning import StepTime, made_up_rows, time_step
 
 TIMED_PASSES = 4  # of each rank, at most, in the step by which a miner first times itself
 

@@ -187,7 +187,7 @@ class Doctor:
             return self._time_for_the_reference(training)
         room = spec.timing.blocks * block
         said = f"A round's training takes {training:.1f} s of {room:.0f} s."
-        filling = pacing.batch_for(spec.inner, self._step.rows_in(room, spec.inner.steps))
+        filling = pacing.batch_for(spec.inner, pacing.rows_in(room, spec.inner.steps, self._step))
         batch = self._settings.batch or filling
         self._rows = batch * min(spec.inner.steps, int(room / self._step.of(batch)))
         if not self._settings.batch and room < training <= pacing.THINNEST * room:

@@ -102,12 +102,12 @@ class _Fitter:
         self._most_rows = most_rows(hardware.data) if self._knows_data else MOST_STEPS * LARGEST_BATCH
         if not self._most_rows:
             raise WaggleError("No spec fits: a miner may get a tenth of the rows, which is not one. Prepare more data.")
-        efficient = self._stock.overhead * (1 / OVERHEAD_SHARE - 1) / self._stock.trained_row
+        efficient = self._stock.step.overhead * (1 / OVERHEAD_SHARE - 1) / self._stock.step.row
         self._least_batch = max(THINNEST, math.ceil(efficient))  # so that a slow miner can thin it
 
     def _round_limits(self, immunity: Immunity) -> dict[str, float]:
         """The most blocks that a round should have, by reason."""
-        stock_rows = self._block / self._stock.trained_row  # in a block
+        stock_rows = self._block / self._stock.step.row  # in a block
         limits = {
             "the subnet's immunity period allows no longer one": immunity.longest_round,
             "a spec allows no longer one": LONGEST_ROUND,
@@ -128,7 +128,7 @@ class _Fitter:
         steps = min(fitted.spec.inner.steps, MOST_STEPS)
         wanted = max(
             math.ceil((shortest.blocks - shortest.train) / SYNC_SHARE),
-            math.ceil(steps * self._stock.step_seconds(self._least_batch) / self._block),
+            math.ceil(steps * self._stock.step.of(self._least_batch) / self._block),
         )
         limits = {"a longer one would gain little": wanted, **self._round_limits(immunity)}
         reason = min(limits, key=limits.__getitem__)
@@ -170,8 +170,8 @@ class _Fitter:
     def _filling(self, spec: Spec, steps: int) -> Inner:
         """The batch at which a stock miner has time and rows for `steps`. More steps take up what rounding leaves."""
         seconds = self._hardware.round_seconds(spec.timing)
-        batch = max(1, min(int(self._stock.batch_in(seconds / steps)), self._most_rows // steps, LARGEST_BATCH))
-        steps = max(1, min(int(seconds / self._stock.step_seconds(batch)), self._most_rows // batch, 2 * steps))
+        batch = max(1, min(int(self._stock.step.batch_in(seconds / steps)), self._most_rows // steps, LARGEST_BATCH))
+        steps = max(1, min(int(seconds / self._stock.step.of(batch)), self._most_rows // batch, 2 * steps))
         max_batch = min(self._headroom * batch, self._most_rows // steps, LARGEST_BATCH)
         return spec.inner.model_copy(update={"steps": steps, "batch": batch, "max_batch": max_batch})
 
@@ -199,7 +199,7 @@ class _Fitter:
     def batches(self, fitted: Fitted) -> Fitted:
         spec = fitted.spec
         inner, verdict = self._steps(spec)
-        busy = inner.steps * self._stock.step_seconds(inner.batch) / self._hardware.round_seconds(spec.timing)
+        busy = inner.steps * self._stock.step.of(inner.batch) / self._hardware.round_seconds(spec.timing)
         why = (
             f"A stock miner trains these for {busy:.0%} of a round. The swarm's batch is "
             f"{self._critical_share(spec, inner):.0%} of the critical one ({SOURCE}), {verdict}. "

@@ -107,7 +107,8 @@ class Hardware:
         else:
             speeds = EstimatedSpeeds.assumed(outline, length, assumed.tflops or USUAL_TFLOPS, use.holds_state)
         if use and use.checkpointing and not speeds.checkpointing:  # which repeats the forward pass
-            speeds = replace(speeds, trained_row=speeds.trained_row * (1 + 1 / outline.passes), checkpointing=True)
+            step = replace(speeds.step, row=speeds.step.row * (1 + 1 / outline.passes))
+            speeds = replace(speeds, step=step, checkpointing=True)
         lanes = assumed.gpus if compute.parallel == "ddp" else 1
         return cls(
             assumed=assumed,
@@ -145,8 +146,8 @@ class Hardware:
     def miner_work(self, inner: Inner, timing: Timing) -> MinerWork:
         """A miner trains through the whole round, at the batch that fills it, within the spec's range."""
         seconds = self.round_seconds(timing)
-        batch = batch_for(inner, inner.steps * self.speeds.batch_in(seconds / inner.steps))
-        step = self.speeds.step_seconds(batch)
+        batch = batch_for(inner, inner.steps * self.speeds.step.batch_in(seconds / inner.steps))
+        step = self.speeds.step.of(batch)
         steps = min(inner.steps, seconds / step)
         return MinerWork(steps, batch, min(1.0, inner.steps * step / seconds))
 

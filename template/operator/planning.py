@@ -141,7 +141,7 @@ class _Planner:
         )
 
     def _training(self, steps: float, batch: int) -> Phase:
-        return Phase(steps * self._hardware.speeds.step_seconds(batch), self._round_seconds)
+        return Phase(steps * self._hardware.speeds.step.of(batch), self._round_seconds)
 
     def _reference(self, share: float) -> Phase:
         """At that share of the spec's batch. As the validator does, it takes the time to follow the rows."""

@@ -16,7 +16,7 @@ from template.spec import Model, Spec
 from template.training.devices import device_name, free_memory, pick_device
 from template.training.learner import Learner
 from template.training.outline import Outline
-from template.training.tuning import made_up_rows, time_step
+from template.training.tuning import StepTime, made_up_rows, time_step
 from template.validator.timings import Costs, Speeds
 
 QUICK_STEP_FLOPS = {"cpu": 2e11, "cuda": 2e14}
@@ -69,32 +69,23 @@ def made_up_data(vocab_size: int, length: int) -> DataIndex:
 class EstimatedSpeeds:
     """The seconds that a model's work takes, at any batch, and how they were found. See `Speeds` for most of them."""
 
-    overhead: float  # of an inner step whatever its batch, which is mostly the optimiser's
-    trained_row: float  # for each row of a step
+    step: StepTime
     row: float
     exact_row: float
     member: float
     stepping: float
     how: str
-    checkpointing: bool = False  # whether `trained_row` includes it
-
-    def step_seconds(self, batch: int) -> float:
-        return self.overhead + batch * self.trained_row
-
-    def batch_in(self, seconds: float) -> float:
-        """The batch at which a step takes that long."""
-        return (seconds - self.overhead) / self.trained_row
+    checkpointing: bool = False  # whether `step` includes it
 
     def costs(self, spec: Spec) -> Costs:
-        step = self.step_seconds(spec.inner.batch)
+        step = self.step.of(spec.inner.batch)
         return Speeds(step, self.row, self.exact_row, self.member, self.stepping).costs(spec)
 
     def scaled(self, *, step: float = 1, row: float = 1, size: float = 1) -> Self:
         """With so many times as long for an inner step, for a row's loss, and for averaging."""
         return replace(
             self,
-            overhead=self.overhead * step,
-            trained_row=self.trained_row * step,
+            step=self.step * step,
             row=self.row * row,
             exact_row=self.exact_row * row,
             member=self.member * size,
@@ -108,8 +99,7 @@ class EstimatedSpeeds:
         row = outline.row_flops(length) / rate
         member, stepping = AVERAGING_ON_A_GPU if holds_state else AVERAGING_ON_ITS_HOST
         return cls(
-            overhead=outline.optimizer_flops / rate,
-            trained_row=outline.passes * row,
+            step=StepTime(outline.optimizer_flops / rate, outline.passes * row),
             row=row,
             exact_row=FP32_SLOWDOWN * row,
             member=member * outline.trained,
@@ -137,12 +127,8 @@ class EstimatedSpeeds:
         speeds, learner = _timed(spec, data, compute)
         batch = spec.inner.batch
         larger = time_step(learner, typical_rows(data, LARGER_BATCH * batch), tries=2)
-        slope = (larger - speeds.step) / ((LARGER_BATCH - 1) * batch)
-        # Timings are noisy, but a row costs at least its forward pass, and at most its share of the step.
-        trained_row = min(max(slope, speeds.row), speeds.step / batch)
         return cls(
-            overhead=max(0.0, speeds.step - batch * trained_row),
-            trained_row=trained_row,
+            step=StepTime.through(batch, speeds.step, LARGER_BATCH * batch, larger),
             row=speeds.row,
             exact_row=speeds.exact_row,
             member=speeds.member,
@@ -162,8 +148,7 @@ class EstimatedSpeeds:
         larger = outline.trained / small_outline.trained
         millions = small_outline.weights / 1e6
         return cls(
-            overhead=outline.optimizer_flops / rate,
-            trained_row=outline.passes * outline.row_flops(length) / rate,
+            step=StepTime(outline.optimizer_flops, outline.passes * outline.row_flops(length)) * (1 / rate),
             row=speeds.row * longer,
             exact_row=speeds.exact_row * longer,
             member=speeds.member * larger,

@@ -4,12 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import islice, takewhile
 
-from template.protocol import Receipt, Verdict
+from template.protocol import FULL_GAIN, Receipt, Verdict
 from template.spec import Spec
 
 RECENT = 12  # rounds that are summed up
 NEARLY_ALL = 0.9  # of the most rows. A miner at the largest batch may lose a last step to the deadline.
-FULL_GAIN = 0.9  # below which pay falls
 CURES = {
     Verdict.ABSENT: "Keep the miner running, and check its log for a commitment that was late or refused.",
     Verdict.UNBOUND: "Commit the peer ID of your own neuron, and make sure that it can call the validators.",

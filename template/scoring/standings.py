@@ -13,7 +13,7 @@ from typing import Any, Literal, Self
 from pydantic import Field
 
 from template.metagraph import Neuron
-from template.protocol import Count, Message, Record, Signed, Verdict
+from template.protocol import FULL_GAIN, Count, Message, Record, Signed, Verdict
 from template.scoring.signals import NOISE_ERRORS, TINY, Estimate, Signals, usual_gain
 from template.spec import Digest
 
@@ -27,7 +27,6 @@ PROOF_SHARE = 0.25  # of the cohort's work
 PROBATION_TESTS = 36  # in which a newcomer may prove itself, while it is tested more often than others
 PROOF_ROUNDS = 20  # that an honest newcomer on a full subnet needs before validators give it weight
 SETTLING_ROUNDS = 3
-FULL_GAIN = 0.9  # of what is usual for the miner's size. Less is paid in proportion.
 HARM_FACTOR = 0.5  # of the pay, for each clearly harmful update in the window
 STRIKE_FACTOR = 0.5  # of the pay, for each strike
 FAILURE_STRIKES = 2  # for a failed test. One that passes takes one away.

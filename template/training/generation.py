@@ -73,7 +73,7 @@ def end_tokens(model: CausalLM, tokenizer: Any) -> list[int]:
 
 
 @contextmanager
-def _generating_by(model: CausalLM, settings: GenerationConfig) -> Iterator[None]:
+def generating_by(model: CausalLM, settings: GenerationConfig) -> Iterator[None]:
     """Whatever a call leaves unset, transformers takes from the model's own settings, such as a repetition penalty."""
     base = model.get_base_model() if hasattr(model, "peft_config") else model
     own = base.generation_config
@@ -92,7 +92,7 @@ def generate(learner: Learner, tokenizer: Any, rows: Iterable[Row], max_new_toke
     for row in rows:
         length = _prompt_length(row)
         prompt = torch.tensor(row.tokens[None, :length], dtype=torch.long, device=learner.device)
-        with _generating_by(model, plain):
+        with generating_by(model, plain):
             most = min(max_new_tokens, positions - length)
             output = model.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=most)
         answers = (row.tokens[length:].tolist(), output[0, length:].tolist())

@@ -1,6 +1,7 @@
 """Finding and building the spec's model: from scratch or pretrained, whole or with a LoRA adapter."""
 
 import logging
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ Load = Callable[[Path, Any], CausalLM]  # makes one from a pretrained model's fo
 # Config fields that could make transformers load code or another checkpoint. So could any that starts with "_".
 _RESERVED = {"architectures", "auto_map", "custom_pipelines", "dtype", "torch_dtype", "model_type", "return_dict"}
 _RESERVED |= {"attn_implementation", "experts_implementation", "transformers_version", "transformers_weights"}
+_ODD_LAYERS = re.compile("Router|Grouped")  # linear by their class, but an adapter's output would not fit theirs
 _building = threading.Lock()  # transformers replaces torch's initialisers while it builds, for every thread
 log = logging.getLogger(__name__)
 
@@ -109,27 +111,41 @@ def load_whole(folder: Path, config: "transformers.PreTrainedConfig", device: to
     return loaded
 
 
-def tokens_to_learn(model: Model, data: DataIndex) -> tuple[range, list[int]]:
-    """Those that are new to a pretrained model; and those, with any that the spec names."""
-    if model.architecture:
-        return range(0), []
-    added = added_tokens(model_folder(model), config_of(model).get_text_config().vocab_size, data.vocab_size)
+def _config_in(folder: Path, model: Model) -> "transformers.PreTrainedConfig":
+    with model_errors():
+        stored = _read_config(folder)
+        return configure(stored["model_type"], stored, model.config)
+
+
+def _embedding_rows(folder: Path, model: Model) -> int:
+    return int(_config_in(folder, model).get_text_config().vocab_size)
+
+
+def tokens_to_learn(folder: Path, model: Model, data: DataIndex) -> tuple[range, list[int]]:
+    """Those that are new to the pretrained model in `folder`; and those, with any that the spec names."""
+    added = added_tokens(folder, _embedding_rows(folder, model), data.vocab_size)
     return added, sorted({*added, *((model.lora and model.lora.tokens) or ())})
 
 
-def _pretrained(model: Model, load: Load) -> CausalLM:
+def _pretrained(model: Model, data: DataIndex, load: Load) -> tuple[CausalLM, list[int]]:
+    """With room for the data's tokens. Also returns those that it has yet to learn."""
     folder = model_folder(model)
     name = model.hub or model.path
-    stored = _read_config(folder)
-    if "quantization_config" in stored or not any(folder.glob("model*.safetensors")):
+    if "quantization_config" in _read_config(folder) or not any(folder.glob("model*.safetensors")):
         raise WaggleError(f"{name} has no plain safetensors weights. Use a model that has, and is not quantized.")
-    config = configure(stored["model_type"], stored, model.config)
+    config = _config_in(folder, model)
     with matrices_in(stored_dtype(folder) if model.lora else torch.float32):
         check_size(config)
         config.name_or_path = name
         loaded = load(folder, config)
     loaded.name_or_path = loaded.config.name_or_path = name
-    return loaded
+    added, tokens = tokens_to_learn(folder, model, data)
+    if added:
+        make_room(loaded, added)
+    if tokens:
+        loaded.get_input_embeddings().float()
+        loaded.get_output_embeddings().float()
+    return loaded, tokens
 
 
 def _from_scratch(model: Model, data: DataIndex) -> CausalLM:
@@ -148,18 +164,31 @@ def adapt(model: CausalLM, lora: Lora, revision: str | None, tokens: Sequence[in
         if not any(f".{name}".endswith(f".{target}") for name in layers):
             names = {name.rpartition(".")[2] for name in layers}
             raise WaggleError(f"model.lora.targets: the model has no layer {target!r}. {suggest(target, names)}")
-    routers = [name for name, layer in layers.items() if "Router" in type(layer).__name__]  # which return tuples
+    odd = [name for name, layer in layers.items() if _ODD_LAYERS.search(type(layer).__name__)]
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
         target_modules="all-linear" if "all-linear" in lora.targets else list(lora.targets),
-        exclude_modules=routers or None,
+        exclude_modules=odd or None,
         fan_in_fan_out=any(isinstance(layer, conv) for layer in layers.values()),
         trainable_token_indices=rows_to_train(model, tokens, lora) or None,
     )
-    return peft.get_peft_model(model, config, revision=revision)
+    adapted = peft.get_peft_model(model, config, revision=revision)
+    _check_mergeable(adapted)
+    return adapted
+
+
+def _check_mergeable(model: CausalLM) -> None:
+    """Layers that share a weight get an adapter each, and an export can part only the embedding and the head."""
+    seen = set()
+    for name, layer in model.named_modules():
+        if hasattr(layer, "lora_A") and isinstance(layer.base_layer, nn.Linear):
+            if layer.base_layer.weight in seen:
+                short = name.rpartition(".")[2]
+                raise WaggleError(f"The model's {short} layers share their weights. Name others in model.lora.targets.")
+            seen.add(layer.base_layer.weight)
 
 
 def _note_what_is_not_adapted(model: CausalLM) -> None:
@@ -193,20 +222,15 @@ def build_model(spec: Spec, data: DataIndex, load: Load = load_whole) -> CausalL
     with _building, model_errors():
         torch.manual_seed(spec.seed)
         lora = spec.model.lora
-        model = _from_scratch(spec.model, data) if spec.model.architecture else _pretrained(spec.model, load)
-        added, tokens = tokens_to_learn(spec.model, data)
-        if added:
-            make_room(model, added)
-        if tokens:
-            model.get_input_embeddings().float()
-            model.get_output_embeddings().float()
+        is_new = spec.model.architecture is not None
+        model, tokens = (_from_scratch(spec.model, data), []) if is_new else _pretrained(spec.model, data, load)
         compute_in_fp32(model)
         _check_fits(model.config.get_text_config(), data)
         if lora is not None:
             model = adapt(model, lora, spec.model.revision, tokens)
         if lora is not None and "all-linear" in lora.targets:
             _note_what_is_not_adapted(model)
-        _check_causal(model.eval())
+        _check_trainable(model.eval())
         return model
 
 
@@ -224,15 +248,18 @@ def _check_fits(config: "transformers.PreTrainedConfig", data: DataIndex) -> Non
         )
 
 
-@torch.no_grad()
-def _check_causal(model: CausalLM) -> None:
-    """Run the model once, which finds sizes that do not fit, and see which tokens reach which."""
-    tokens = torch.tensor([[0, 0, 1, 1], [0, 0, 1, 0]], device=model.device)
+@torch.enable_grad()
+def _check_trainable(model: CausalLM) -> None:
+    """Refuse a model whose loss or gradient would be wrong. Running it once also finds sizes that do not fit."""
     if any(hasattr(layer, "layers_are_rescaled") for layer in model.modules()):
         raise WaggleError("RWKV rescales its weights in place whenever it is measured. Use another model.")
+    tokens = torch.tensor([[0, 0, 1, 1], [0, 0, 1, 0]], device=model.device)
     shapes = []
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape[:-1])):
-        plain, later_changed = model(input_ids=tokens, use_cache=False).logits[:, 2]
+        logits = model(input_ids=tokens, use_cache=False).logits
+    plain, later_changed = logits.detach()[:, 2]
+    if not logits.requires_grad:
+        raise WaggleError(f"No gradient reaches an adapter in this {model.config.model_type} model. Use another.")
     if shapes != [tokens.shape]:
         raise WaggleError(f"This {model.config.model_type} model's head does not take one vector a token. Use another.")
     if not torch.allclose(plain, later_changed, atol=1e-5 * float(plain.abs().max())):
@@ -259,9 +286,9 @@ def located(spec: Spec, model: Path | None) -> Spec:
     return spec.changed(model={"path": str(model.expanduser().resolve())}) if model and spec.model.digest else spec
 
 
-def check_tokenizer(model: Model, dataset: Dataset) -> None:
-    """Raises WaggleError unless the data's tokenizer is a pretrained model's own, or that with added tokens."""
-    if not has_tokenizer(folder := model_folder(model)):
+def check_tokenizer(folder: Path, model: Model, dataset: Dataset) -> None:
+    """Raises WaggleError unless the data's tokenizer is that of the model in `folder`, or that with added tokens."""
+    if not has_tokenizer(folder):
         return
     own = load_folder(folder).get_vocab()
     if not own.items() <= stored_tokenizer(dataset.index, dataset.read).get_vocab().items():
@@ -269,25 +296,23 @@ def check_tokenizer(model: Model, dataset: Dataset) -> None:
         raise WaggleError(f"The data was tokenized with {dataset.index.tokenizer}. Prepare it with --tokenizer {name}.")
 
 
-def _with_tokens(spec: Spec, lora: Lora, dataset: Dataset, earlier: Spec | None) -> Spec:
-    """A run that goes on keeps its own, as they are among its weights."""
-    tokens = lora.tokens
-    if tokens is None and earlier is not None:
-        tokens = earlier.model.lora.tokens if earlier.model.lora else None
-    elif tokens is None:
-        tokens = untrained_tokens(model_folder(spec.model), config_of(spec.model).get_text_config().vocab_size, dataset)
-    return spec.changed(model={"lora": lora.model_dump() | {"tokens": tokens or None}})
-
-
 def pin(spec: Spec, dataset: Dataset, earlier: Spec | None = None) -> Spec:
     """The spec with its data named by digest, and its model by commit or digest. A local model keeps its path.
 
-    `earlier` is the spec so far, of a run that goes on.
+    `earlier` is the spec so far, of a run that goes on. That keeps its `lora.tokens`, as they are among its weights.
     """
     spec = spec.changed(data={"digest": dataset.index.digest, "path": None, "corpus": None})
-    if spec.model.architecture:
+    model = spec.model
+    if model.architecture:
         return spec
-    check_tokenizer(spec.model, dataset)
-    spec = _with_tokens(spec, spec.model.lora, dataset, earlier) if spec.model.lora else spec
-    folder = model_folder(spec.model)
-    return spec.changed(model={"revision": folder.name} if spec.model.hub else {"digest": hub.folder_digest(folder)})
+    folder = model_folder(model)
+    check_tokenizer(folder, model, dataset)
+    if model.lora:
+        tokens = model.lora.tokens
+        if tokens is None and earlier is not None:
+            tokens = earlier.model.lora.tokens if earlier.model.lora else None
+        elif tokens is None:
+            tokens = untrained_tokens(folder, _embedding_rows(folder, model), dataset)
+        spec = spec.changed(model={"lora": model.lora.model_dump() | {"tokens": tokens or None}})
+    name = {"revision": folder.name} if model.hub else {"digest": model.digest or hub.folder_digest(folder)}
+    return spec.changed(model=name)

@@ -1,6 +1,7 @@
 """Tokens that the data's tokenizer has, and a pretrained model has not learned."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ import torch
 
 from template.data.dataset import Dataset
 from template.data.tokenizers import has_tokenizer, load_folder, stored_tokenizer
-from template.errors import WaggleError
 from template.spec import Lora
 
 SAMPLED_ROWS = 4096  # of a table, or of the data
@@ -41,13 +41,14 @@ def make_room(model: Any, new: range) -> None:
         _start_at_the_mean(table, new)
 
 
-def _is_blank(table: torch.Tensor, token: int) -> bool:
+def _blank(table: torch.Tensor, tokens: Sequence[int]) -> list[int]:
     """Pretraining moves all tokens that it never sees alike, or lets their rows decay to nothing."""
-    row = table[token].float()
-    parts = [(part.float() @ row, part.float().norm(dim=1)) for part in table.split(SAMPLED_ROWS)]
+    rows = table[list(tokens)].float()
+    parts = [(part.float() @ rows.T, part.float().norm(dim=1)) for part in table.split(SAMPLED_ROWS)]
     products, norms = (torch.cat(each) for each in zip(*parts, strict=True))
-    twins = int((products > TWIN_COSINE * norms * row.norm()).sum()) - 1
-    return twins > 0 or bool(row.norm() < FADED * norms.median())
+    own = rows.norm(dim=1)
+    has_twin = (products > TWIN_COSINE * norms.outer(own)).sum(0) > 1
+    return list(compress(tokens, has_twin | (own < FADED * norms.median())))
 
 
 def _tables(folder: Path, rows: int) -> Iterator[torch.Tensor]:
@@ -65,17 +66,16 @@ def untrained_tokens(folder: Path, rows: int, dataset: Dataset) -> tuple[int, ..
     """
     marks = stored_tokenizer(dataset.index, dataset.read).added_tokens_decoder
     sample = dataset.rows(dataset.draw(min(SAMPLED_ROWS, dataset.train_rows), "marks"))
-    used = [token for token in np.unique(np.concatenate([row.tokens for row in sample])).tolist() if token in marks]
-    blank = {token for table in _tables(folder, rows) for token in used if token < rows and _is_blank(table, token)}
-    return tuple(sorted(blank))
+    found = np.unique(np.concatenate([row.tokens for row in sample])).tolist()
+    used = [token for token in found if token in marks and token < rows]
+    return tuple(sorted({token for table in _tables(folder, rows) for token in _blank(table, used)}))
 
 
 def rows_to_train(model: Any, tokens: Sequence[int], lora: Lora) -> dict[str, list[int]]:
-    """For peft: the tokens whose rows an adapter trains, by layer. It sees to a head that is tied."""
-    if not tokens:
-        return {}
+    """For peft: the tokens whose rows an adapter trains, by layer. A layer among the targets learns them anyway."""
     ends = [model.get_input_embeddings(), model.get_output_embeddings()]
     names = [next(name for name, layer in model.named_modules() if layer is end) for end in ends]
-    if both := [target for target in lora.targets for name in names if f".{name}".endswith(f".{target}")]:
-        raise WaggleError(f"Some tokens' rows are trained whole. Take {both[0]} out of model.lora.targets.")
-    return {name: list(tokens) for name in (names[:1] if ends[0].weight is ends[1].weight else names)}
+    frozen = [name for name in names if not any(f".{name}".endswith(f".{target}") for target in lora.targets)]
+    if ends[0].weight is ends[1].weight and names[0] in frozen:  # peft gives a tied head the embedding's rows
+        frozen = names[:1] if frozen == names else []
+    return {name: list(tokens) for name in frozen if tokens}

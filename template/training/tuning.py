@@ -8,6 +8,7 @@ import time
 import timeit
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ LEAST_ROWS = 2  # in a micro-batch, that the state must leave room for
 GATHERED_BYTES = 12  # for each weight that FSDP has gathered: itself, its gradient, and the buffer that it travels in
 SHORT_ROW = 128  # tokens, which fit wherever training can
 LEAST_TO_COMPILE = 20_000_000  # weights
+MOST_OVERHEAD = 0.5  # of a large step's time. A noisy timing that gave more would make a miner's batch swing.
 log = logging.getLogger(__name__)
 
 
@@ -97,6 +99,31 @@ def made_up_rows(data: DataIndex, count: int, length: int) -> list[Row]:
 def time_step(learner: Learner, rows: Sequence[Row], tries: int = 1) -> float:
     """The seconds that a step takes, at the best of its `tries`. Its rate is zero, so the weights stay as they are."""
     return min(timeit.repeat(lambda: float(learner.step(rows, 0, 0.0)), timer=time.monotonic, number=1, repeat=tries))
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """The seconds that an inner step takes."""
+
+    overhead: float  # whatever its batch, which is mostly the optimiser's
+    row: float  # for each row
+
+    @classmethod
+    def through(cls, few: int, short: float, many: int, long: float) -> Self:
+        """From a step of `few` rows that took `short` seconds, and one of `many` that took `long`."""
+        overhead = (short * many - long * few) / (many - few) if many > few else 0.0
+        overhead = min(max(0.0, overhead), MOST_OVERHEAD * long)
+        return cls(overhead, (long - overhead) / many)
+
+    def __mul__(self, factor: float) -> Self:
+        return type(self)(self.overhead * factor, self.row * factor)
+
+    def of(self, batch: int) -> float:
+        return self.overhead + batch * self.row
+
+    def batch_in(self, seconds: float) -> float:
+        """The batch at which a step takes that long."""
+        return (seconds - self.overhead) / self.row
 
 
 def _kept_for_backward(learner: Learner, data: DataIndex, rows: int, length: int) -> int:

@@ -22,7 +22,7 @@ from template.errors import WaggleError, suggest
 from template.files import new_folder
 from template.storage.blobs import Blobs
 from template.storage.checkpoints import keep_sample, keep_tokenizer
-from template.training.generation import end_tokens
+from template.training.generation import end_tokens, generating_by
 from template.training.model import CausalLM
 from template.workbench.saved import ABOUT_FILE, INPUTS_FOLDER, Saved
 
@@ -75,13 +75,19 @@ def _convert(parameters: Iterable[torch.nn.Parameter], dtype: str) -> None:
         parameter.data = converted
 
 
+def _plain_layer(layer: Any) -> Any:
+    """Without peft's wrappers."""
+    layer = getattr(layer, "token_adapter", layer)
+    return getattr(layer, "base_layer", layer)
+
+
 def _merged(model: CausalLM, dtype: str) -> CausalLM:
     """The model with its adapter merged in. Each layer is merged in fp32, since 16 bits would round much of it away."""
     from peft.tuners.lora import LoraLayer
     from peft.tuners.trainable_tokens import TrainableTokensLayer
 
     ends = [model.get_input_embeddings(), model.get_output_embeddings()]
-    embedding, head = (getattr(end, "base_layer", end) for end in ends)
+    embedding, head = (_plain_layer(end) for end in ends)
     if any(isinstance(end, LoraLayer) for end in ends) and embedding.weight is head.weight:
         head.weight = torch.nn.Parameter(head.weight.detach().clone())  # or merging into one would change both
         model.config.tie_word_embeddings = False
@@ -99,16 +105,6 @@ def _name_the_ends(model: CausalLM, tokenizer: Any) -> None:
     config = model.config.get_text_config()
     with suppress(StrictDataclassError):  # some families' configs take only one
         config.eos_token_id = model.generation_config.eos_token_id
-
-
-def _save_whole(model: CausalLM, folder: Path) -> None:
-    """transformers refuses to save generation settings that it loads, such as a temperature with no sampling."""
-    own = model.generation_config
-    model.generation_config = GenerationConfig()
-    try:
-        model.save_pretrained(folder)
-    finally:
-        model.generation_config = own
 
 
 @contextmanager
@@ -149,7 +145,9 @@ def export(saved: Saved, out: Path, *, adapter: bool, dtype: str = "fp32", with_
         else:
             model = _merged(model, dtype) if is_lora else model
             _convert(model.parameters(), dtype)
-            _save_whole(model, folder)
+            # transformers refuses to save some settings that it loads, such as a temperature with no sampling.
+            with generating_by(model, GenerationConfig()):
+                model.save_pretrained(folder)
         model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
         tokenizer.save_pretrained(folder)
         (folder / "README.md").write_text(_card(saved, adapter), encoding="utf-8")

@@ -18,7 +18,7 @@ from template.spec import Inner, Model, Spec
 from template.storage.blobs import Blobs
 from template.storage.checkpoints import About, Checkpoints, kept_inputs, read_about, read_group
 from template.training.learner import Learner
-from template.training.model import check_tokenizer, located
+from template.training.model import check_tokenizer, located, model_folder
 
 ABOUT_FILE = "waggle.json"
 INPUTS_FOLDER = ".waggle"  # in an export: rows to measure it on, which are never pushed
@@ -133,12 +133,13 @@ class ModelSource:
             raise WaggleError(f"{self.folder} holds no rows to measure it on. Pass --data with prepared shards.")
         if self.plain_folder is not None:
             spec = Spec(name="model", rounds=1, model=Model(path=str(self.folder)), inner=ANY_RECIPE)
-            check_tokenizer(spec.model, dataset)
+            check_tokenizer(model_folder(spec.model), spec.model, dataset)
             return Saved(about or About(spec=spec, round=0), dataset, Learner(spec, dataset.index, compute))
         if about is None:
             raise WaggleError(f"{self.folder} has no {ABOUT_FILE} to say what it began as. Name a model that is whole.")
         if about.spec.model.architecture is None:
-            check_tokenizer(located(about.spec, compute.model).model, dataset)
+            base = located(about.spec, compute.model).model
+            check_tokenizer(model_folder(base), base, dataset)
         return (
             _at_the_start(about, dataset, compute) if self.round_number == 0 else self._adapted(about, dataset, compute)
         )

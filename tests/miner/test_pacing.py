@@ -1,7 +1,8 @@
 import pytest
 
-from template.miner.pacing import OVERFILL, Pacer, StepTime
+from template.miner.pacing import OVERFILL, Pacer
 from template.spec import Inner
+from template.training.tuning import StepTime
 
 INNER = Inner(lr=1e-3, steps=30, batch=64, max_batch=512)
 

@@ -20,14 +20,12 @@ from tests.pretrained import RECORDS, lora_spec
 
 FAMILIES = sorted(transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 MOST_WEIGHTS = 20_000_000
-LAYERS = 4
-SIZES = {
+SIZES = {  # A model keeps its depth, and so every kind of layer that it has.
     700: "vocab_size vocab_size_per_layer_input",
     128: "max_position_embeddings",
     32: "hidden_size d_model n_embd embed_dim emb_dim word_embed_proj_dim attention_hidden_size lru_width",
     48: "intermediate_size ffn_dim decoder_ffn_dim d_ff ffn_hidden_size moe_intermediate_size intermediate_size_mlp "
     "shared_expert_intermediate_size shared_intermediate_size moe_shared_expert_intermediate_size dff",
-    LAYERS: "num_hidden_layers num_layers decoder_layers n_layer",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads",
     2: "num_attention_heads num_key_value_heads decoder_attention_heads num_experts_per_tok linear_num_key_heads "
     "linear_num_value_heads moe_k",
@@ -40,6 +38,33 @@ SIZES = {
 }
 TINY = {name: size for size, names in SIZES.items() for name in names.split()}
 OTHERS = {"is_decoder": True, "full_attn_idxs": [1]}
+HYBRID = {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_hidden_size": 64}
+SLIDING = {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_head_dim": 16, "unpadded_vocab_size": 700}
+INDEXER = {f"indexer_{name}": 2 for name in ("n_heads", "compress_ratio")}
+PARTICULAR = {  # by the config's model_type
+    "cpmant": {"dim_head": 16, "dim_ff": 48},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v4": {"head_dim": 16, "o_lora_rank": 8, "o_groups": 2, "index_n_heads": 2, "index_head_dim": 16},
+    "dots1": {"n_shared_experts": 1},
+    "falcon_h1": {"mamba_d_ssm": 64},
+    "gemma3n_text": {"intermediate_size": 48},
+    "inkling_text": SLIDING,
+    "inkling2_text": SLIDING,
+    "inkling2_loop_text": SLIDING,
+    "kimi_linear": {"linear_head_dim": 16, "linear_num_heads": 2},
+    "kolibri1_1": {"index_num_heads": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
+    "longcat_flash": {"head_dim": 8, "zero_expert_num": 2, "moe_topk": 2, "expert_ffn_hidden_size": 48},
+    "mamba2": {"num_heads": 4, "state_size": 16},
+    "mimo_v2_flash": {"num_attention_heads": 4},
+    "prophetnet": {"pad_token_id": 1, "num_decoder_layers": 2},
+    "qwen4_exp_text": INDEXER | {"indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 64},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
+    "xmod": {"pad_token_id": 1, "default_language": "en_XX"},
+    "zamba": HYBRID,
+    "zamba2": HYBRID,
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def _shrunk(usual):
@@ -51,7 +76,8 @@ def _shrunk(usual):
         changes.pop("head_dim", None)
     changes |= {name: value for name, value in OTHERS.items() if name in fields}
     inner = {name: own for name in usual.sub_configs if (own := getattr(usual, name, None)) is not None}
-    return changes | {name: type(own)(**_shrunk(own)) for name, own in inner.items()}
+    changes |= {name: type(own)(**_shrunk(own)) for name, own in inner.items()}
+    return changes | PARTICULAR.get(usual.model_type, {})
 
 
 def save_tiny(family, pretrained, folder):

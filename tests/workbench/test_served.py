@@ -125,6 +125,17 @@ def test_an_adapter_trains_the_marks_that_its_base_cannot_tell_apart(pretrained)
     assert len(logits) == 2 and logits[-1].softmax(1)[0, -3] > 0.5
 
 
+@pytest.mark.parametrize("targets", [["embed_tokens"], ["lm_head"], ["embed_tokens", "lm_head"]], ids="+".join)
+def test_an_adapter_on_the_embedding_or_the_head_takes_such_marks_too(pretrained, targets):
+    spec = chat_spec("base", with_blank_marks(pretrained))
+    saved = trained(spec.changed(model={"lora": spec.model.lora.model_dump() | {"targets": ["q_proj", *targets]}}), 1)
+    tokens = torch.from_numpy(saved.dataset.held_out(saved.dataset.index.validation, 1)[0].tokens).long()[None]
+    expected = saved.learner.model.eval()(tokens).logits
+    export(saved, Path("model"), adapter=False)
+    found = AutoModelForCausalLM.from_pretrained("model")(tokens).logits
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
 def test_a_run_that_began_without_such_rows_goes_on_without_them(pretrained):
     spec = chat_spec("base", with_blank_marks(pretrained))
     trained(spec.changed(model={"lora": spec.model.lora.model_dump() | {"tokens": ()}}), 1)

@@ -18,7 +18,7 @@ from template.settings import Compute
 from template.spec import Spec
 from template.training.devices import free_memory, pick_device
 from template.training.learner import Learner
-from template.training.model import build_model, tokens_to_learn
+from template.training.model import build_model, model_folder, tokens_to_learn
 from template.training.parallel.changes import unpack_setup
 from template.training.parallel.collectives import from_leader
 from template.training.parallel.fsdp import OwnRows, Wire
@@ -64,8 +64,9 @@ class RankLearner(Learner):
             self._built(data)
             return
         own = OwnRows(self._rank, self.ranks)
-        if any(tokens_to_learn(self.spec.model, data)):  # whose first values come from every rank's rows
-            self._prepare(build_model(self.spec, data), data)
+        model = self.spec.model
+        if not model.architecture and any(tokens_to_learn(model_folder(model), model, data)):
+            self._prepare(build_model(self.spec, data), data)  # whole, as those tokens start from every rank's rows
         else:
             with own:
                 self._prepare(build_model(self.spec, data, own.load), data)
