@@ -100,6 +100,7 @@ def _usual(tests: Sequence[tuple[Signals, Evidence]]) -> dict[str, float]:
     """The mean signals, where a stock miner's work and the reference's gain are 1."""
     return {
         "work": fmean(evidence.work for _, evidence in tests),
+        "measured_work": fmean(signals.work.value if signals.work else 0 for signals, _ in tests),
         "error": fmean(evidence.error for _, evidence in tests),
         "gain": fmean(evidence.gain * usual_gain(evidence.size) for _, evidence in tests),
         "likeness": fmean(signals.likeness for signals, _ in tests),

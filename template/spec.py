@@ -128,13 +128,18 @@ class Inner(Section):
         return self
 
     @property
+    def stock_rows(self) -> int:
+        """The rows that a stock miner trains in a round."""
+        return self.steps * self.batch
+
+    @property
     def max_rows(self) -> int:
         """The most rows that a miner may claim in a round."""
         return self.steps * self.max_batch
 
     def size_of(self, rows: int) -> float:
         """The size of an update that claims so many rows, where a stock miner's is 1."""
-        return max(1, rows) / (self.steps * self.batch)
+        return max(1, rows) / self.stock_rows
 
 
 class Schedule(Section):

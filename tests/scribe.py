@@ -105,7 +105,7 @@ class Scribe:
         }
         before = self.keeper.books.standings
         verdicts = dict.fromkeys(signals, Verdict.MERGED)
-        standings = before.after(number, miners, verdicts, signals, REFERENCE_GAIN, self._charter.spec.scoring.window)
+        standings = before.after(number, miners, verdicts, signals, REFERENCE_GAIN, self._charter.spec)
         findings = {uid: Finding(norm=draw(5, 6), signals=measured) for uid, measured in signals.items()}
         return Settlement(findings, REFERENCE_GAIN, standings)
 

@@ -62,7 +62,7 @@ def three_miners():
 def standing_of(size, work, gain, missed, harms):
     """A full window of like tests. The harmful ones came first."""
     window = Scoring().window
-    yardstick = Yardstick(Estimate(1, 0.01), Estimate(1, 0.1), WorkCurve(correlation=0.15))
+    yardstick = Yardstick(Estimate(1, 0.01), Estimate(1, 0.1), WorkCurve(correlation=0.05, saturation=0.15))
     test = yardstick.relative(Signals(Estimate(gain, 0.01), Estimate(work, 0.1), size=size))
     rounds = [test.model_copy(update={"harmful": number < harms}) for number in range(window)]
     return Standing(rounds=rounds, missed=[number < missed for number in range(window)])

@@ -10,9 +10,10 @@ from template.protocol import Verdict, digest_of
 from template.scoring.order import screening_order
 from template.scoring.signals import Estimate, Signals
 from template.scoring.standings import Standings
-from template.spec import Scoring
+from template.spec import load_spec
 
-WINDOW = Scoring().window
+SPEC = load_spec("demo")
+WINDOW = SPEC.scoring.window
 
 
 class Usual(NamedTuple):
@@ -33,6 +34,7 @@ USUAL = {
     4: Usual(1.88, 0.37, 1.73, 0.078),
     8: Usual(2.71, 0.74, 2.09, 0.090),
 }
+STOCK_WORK = 54  # as it is measured
 GAIN_ERROR = 0.07
 LIKENESS_SPREAD = 0.015
 
@@ -74,7 +76,7 @@ class DrawnValidator:
         usual = USUAL[sent.trained or 1]
         nearest = min(USUAL, key=lambda size: max(size / sent.claimed, sent.claimed / size))
         error = USUAL[nearest].error * sent.claimed / nearest * self.noise
-        work = drawn(usual.work if sent.trained else 0, error)
+        work = drawn(usual.work if sent.trained else 0, error) * STOCK_WORK
         likeness = chance.gauss(usual.likeness, LIKENESS_SPREAD)
         return Signals(drawn(usual.gain, GAIN_ERROR), work, size=sent.claimed, likeness=likeness)
 
@@ -88,4 +90,4 @@ class DrawnValidator:
             miner.uid: self._signals(number, miner, sent[miner.uid]) for miner in tested if not sent[miner.uid].withheld
         }
         reference = Estimate(random.Random(f"{self.name}/{number}").gauss(1, GAIN_ERROR), GAIN_ERROR)
-        return replace(self, standings=self.standings.after(number, miners, verdicts, signals, reference, WINDOW))
+        return replace(self, standings=self.standings.after(number, miners, verdicts, signals, reference, SPEC))

@@ -183,7 +183,7 @@ class Recount:
         signals = _counted_signals(receipts, spec.inner)
         verdicts = {uid: receipt.verdict for uid, receipt in receipts.items()}
         gain = Estimate(*tally.reference_gain)
-        self._standings = before.after(tally.round, miners, verdicts, signals, gain, spec.scoring.window)
+        self._standings = before.after(tally.round, miners, verdicts, signals, gain, spec)
         if tally.round in self._gone_back_to:
             self._gone_back_to[tally.round] = self._standings
         for uid, share in self._standings.shares(miners).items():

@@ -191,8 +191,7 @@ def _counted(inputs: RoundInputs, measured: Measured, spec: Spec) -> Standings:
     pending = {uid: Verdict.SKIPPED for uid in signals if signals[uid].work_pending}
     verdicts = {uid: finding.verdict for uid, finding in findings.items()} | pending
     whole = {uid: signals[uid] for uid in signals if uid not in pending}
-    window = spec.scoring.window
-    return inputs.standings.after(inputs.round, inputs.miners, verdicts, whole, measured.reference_gain, window)
+    return inputs.standings.after(inputs.round, inputs.miners, verdicts, whole, measured.reference_gain, spec)
 
 
 def _ruled(measured: Measured, standing: Mapping[int, Standing]) -> tuple[dict[int, Finding], Cohort]:

@@ -15,12 +15,14 @@ from pydantic import Field
 from template.metagraph import Neuron
 from template.protocol import FULL_GAIN, Count, Message, Record, Signed, Verdict
 from template.scoring.signals import NOISE_ERRORS, TINY, Estimate, Signals, usual_gain
-from template.spec import Digest
+from template.spec import Digest, Spec
 
 CLEAR_ERRORS = 5.0  # a yardstick counts in full once it is this many standard errors
 HARM_ERRORS = 4.0  # harm is clear at this many
 FLOOR = -2.0  # of one round's relative signal, so that a miner can recover from one terrible round
 MOST_CORRELATION = 0.5  # of two stock updates. Near 1, work would say nothing of compute.
+MOST_ROW_WORK = 1.1  # that one row could show, if it were all that an update had learned
+MOST_SATURATION = 0.5  # near 1, a false claim would cost nothing
 LEAST_VOTES = 3  # of paid miners in a yardstick, so that none is held against itself
 PROOF_ERRORS = 4.0  # work is significant at this many standard errors above zero
 PROOF_SHARE = 0.25  # of the cohort's work
@@ -88,32 +90,40 @@ class Vote(Record):
         excess = squared * (self.size - 1)
         return (excess + math.sqrt(excess**2 + 4 * self.size * squared)) / (2 * self.size)
 
+    def saturation(self, correlation: float, stock_rows: int) -> float:
+        """A stock update's, from how near this one's rows are to the most that a row can show."""
+        own = min(1.0, max(0.0, self.work) / (self.size * stock_rows * MOST_ROW_WORK)) ** 2
+        diluted = own * WorkCurve(correlation).dilution(self.size)
+        return diluted / (1 - own + diluted)
+
 
 @dataclass(frozen=True)
 class WorkCurve:
     """The work that an honest update shows for its size. A stock miner has 1 of each.
 
-    Work grows as the root of compute while rows teach different things. As far as they teach the same, a larger batch
-    shows less: its rows count as a correlated sample's do. A batch that is as many times smaller falls about as far
-    short, since what rows share is steep, and its noisy steps overshoot there.
+    Rows dilute each other in an update, so work grows as the root of their number. Two things bend that, and both are
+    measured in each round. Rows that teach the same count as a correlated sample's do, so a large batch shows less.
+    And a row can be learned only so well, so a small batch shows less.
     """
 
     correlation: float = 0.0  # of two stock updates
+    saturation: float = 0.0  # the square of a stock update's work, over the most that its rows could show
 
-    def _design_effect(self, size: float) -> float:
-        return 1 + self.correlation * (max(size, 1 / size) - 1)
+    def dilution(self, size: float) -> float:
+        """The square of how much less work each row shows than a stock update's does."""
+        return self.saturation + (1 - self.saturation) * size * (1 + self.correlation * (size - 1))
 
     def work_for(self, size: float) -> float:
-        return math.sqrt(size / self._design_effect(size))
+        return size / math.sqrt(self.dilution(size))
 
     def compute_for(self, work: float, size: float) -> float:
         """The compute behind that work, read off the curve's tangent at the `size` that was claimed.
 
         On a line, noise cancels out over tests. A tangent lies under the curve, so a true claim earns the most.
         """
-        effect = self._design_effect(size)
-        growth = self.correlation * (size if size > 1 else -1 / size)  # of the effect, by the logarithm of the size
-        return size * (1 + 2 * effect / (effect - growth) * (work / self.work_for(size) - 1))
+        growth = (1 - self.saturation) * (1 + self.correlation * (2 * size - 1))  # of the dilution
+        power = 1 - size * growth / (2 * self.dilution(size))  # of the size, as which work grows there
+        return size * (1 + (work / self.work_for(size) - 1) / power)
 
 
 class Evidence(Record):
@@ -143,13 +153,15 @@ class Yardstick:
     curve: WorkCurve = WorkCurve()
 
     @classmethod
-    def of(cls, reference_gain: Estimate, votes: Sequence[Vote], pay: Mapping[str, float]) -> Self:
+    def of(cls, reference_gain: Estimate, votes: Sequence[Vote], pay: Mapping[str, float], stock_rows: int) -> Self:
         """The cohort's figures are medians, weighted by each hotkey's pay so that idle ones cannot move them."""
         gain = Estimate(reference_gain.value, max(reference_gain.error, TINY))
         if not votes:
             return cls(gain, Estimate(0.0, TINY))
         weights = [pay[vote.hotkey] / max(1.0, vote.size) for vote in votes]  # as a large claim's work is noisier
-        curve = WorkCurve(min(MOST_CORRELATION, weighted_median([vote.correlation for vote in votes], weights)))
+        correlation = min(MOST_CORRELATION, weighted_median([vote.correlation for vote in votes], weights))
+        saturation = weighted_median([vote.saturation(correlation, stock_rows) for vote in votes], weights)
+        curve = WorkCurve(correlation, min(MOST_SATURATION, saturation))
         value = weighted_median([vote.work / curve.work_for(vote.size) for vote in votes], weights)
         error = weighted_median([vote.error / curve.work_for(vote.size) for vote in votes], weights)
         return cls(gain, Estimate(value, max(error, TINY)), curve)
@@ -435,7 +447,7 @@ class Standings(Message):
         verdicts: Mapping[int, Verdict],
         signals: Mapping[int, Signals],
         reference_gain: Estimate,
-        window: int,
+        spec: Spec,
     ) -> Self:
         """The standings once round `number` is counted. `verdicts` and `signals` are by UID.
 
@@ -448,7 +460,9 @@ class Standings(Message):
         paid = [vote for vote in votes if pay[vote.hotkey]]
         skipped = {miner.hotkey for miner in miners if verdicts.get(miner.uid) is Verdict.SKIPPED}
         recalled = [vote for vote in self.votes if vote.hotkey in skipped]
-        yardstick = Yardstick.of(reference_gain, votes + recalled[: max(0, LEAST_VOTES - len(paid))], pay)
+        votes += recalled[: max(0, LEAST_VOTES - len(paid))]
+        yardstick = Yardstick.of(reference_gain, votes, pay, spec.inner.stock_rows)
+        window = spec.scoring.window
         refused = Evidence(weight=yardstick.weight if signals else 1.0, failed=True)
         before = self.following(miners)
         counted = {}

@@ -68,7 +68,7 @@ class PublicFeed:
         """An update that only another validator has fetched counts as a stock miner's."""
         with suppress(BadMessage):
             return Manifest.decode(self._blobs.find(member.manifest) or b"").rows
-        return head.run.spec.inner.steps * head.run.spec.inner.batch
+        return head.run.spec.inner.stock_rows
 
     def _merged_tokens(self, head: Head) -> int:
         row = fmean(map(len, sample_rows(head.run.dataset, head.run.spec)))

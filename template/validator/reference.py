@@ -100,7 +100,7 @@ class Reference:
             chain, head, round_, train, name=secret, batch=batch, stop=round_.last_call, progress=progress
         )
         update = trained.update
-        self._timing.add(trained.seconds * inner.steps * inner.batch / max(1, update.rows))
+        self._timing.add(trained.seconds * inner.stock_rows / max(1, update.rows))
         if trained.ran_out_of_time:
             raise Setback("its reference took all the time that there was to screen. It needs a faster device")
         return self.stretch.applied(update, is_thin=batch < inner.batch)

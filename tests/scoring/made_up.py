@@ -6,9 +6,11 @@ from template.metagraph import Neuron
 from template.protocol import Verdict
 from template.scoring.signals import Estimate, Signals
 from template.scoring.standings import Evidence, Standing, Standings
+from template.spec import load_spec
 from tests.kit import DIGEST
 
 WINDOW = 12
+MANY_ROWS = load_spec("demo").changed(inner={"batch": 65_536, "max_batch": 65_536})  # none near its most work
 REFERENCE = Estimate(0.1, 0.004)
 RUBBISH = Signals(Estimate(0, 0.004), None)
 
@@ -23,13 +25,13 @@ def crowd(count):
     return [Neuron(uid, str(uid)) for uid in range(count)]
 
 
-def counted(miners, *rounds, start=None):
+def counted(miners, *rounds, start=None, spec=MANY_ROWS):
     """Each round has, by UID, a miner's signals or the verdict that it got without any."""
     standings = start or Standings(run=DIGEST)
     for outcomes in rounds:
         signals = {uid: each for uid, each in outcomes.items() if isinstance(each, Signals)}
         verdicts = outcomes | dict.fromkeys(signals, Verdict.MERGED)
-        standings = standings.after(standings.round + 1, miners, verdicts, signals, REFERENCE, WINDOW)
+        standings = standings.after(standings.round + 1, miners, verdicts, signals, REFERENCE, spec)
     return standings
 
 

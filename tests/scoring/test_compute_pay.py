@@ -12,17 +12,17 @@ from hypothesis import strategies as st
 from template.errors import WaggleError
 from template.scoring.judge import capped
 from template.scoring.signals import Estimate, Signals
-from template.scoring.standings import Evidence, Vote, WorkCurve, Yardstick, clearly_harms
+from template.scoring.standings import MOST_ROW_WORK, Evidence, Vote, WorkCurve, Yardstick, clearly_harms
 from template.spec import with_settings
-from tests.scoring.made_up import REFERENCE, counted, crowd, evidence, honest, standing_after
+from tests.scoring.made_up import MANY_ROWS, REFERENCE, counted, crowd, evidence, honest, standing_after
 
 GOOD = evidence(error=0.05)
-YARDSTICK = Yardstick.of(REFERENCE, [Vote.of("stock", honest())], {"stock": 1})
+YARDSTICK = Yardstick.of(REFERENCE, [Vote.of("stock", honest())], {"stock": 1}, MANY_ROWS.inner.stock_rows)
 
 
-def shares_of(signals):
+def shares_of(signals, spec=MANY_ROWS):
     miners = crowd(len(signals))
-    return list(counted(miners, *[dict(enumerate(signals))] * 12).shares(miners).values())
+    return list(counted(miners, *[dict(enumerate(signals))] * 12, spec=spec).shares(miners).values())
 
 
 def test_a_small_miner_is_paid_its_part_beside_large_ones():
@@ -58,17 +58,24 @@ def test_large_miners_are_held_to_less_work_where_updates_are_alike():
     assert large < 4 * stock
 
 
-def test_small_miners_are_held_to_less_work_there_too():
-    small = honest(0.25, work=40 / 8**0.5, error=0.1)
-    *_, stock, paid = shares_of([honest(likeness=1 / 3)] * 3 + [small])
+def test_small_miners_are_held_to_less_work_where_rows_are_well_learned():
+    """A stock miner's 64 rows show over half of the most that they could, so a quarter of them cannot show half."""
+    signals = [honest()] * 3 + [honest(0.25, work=14.5, error=0.1)]
+    *_, stock, paid = shares_of(signals, MANY_ROWS.changed(inner={"batch": 4}))
     assert paid == pytest.approx(stock / 4)
-    *_, stock, paid = shares_of([honest()] * 3 + [small])
+    *_, stock, paid = shares_of(signals)
     assert paid < stock / 8
 
 
-@given(st.floats(0, 0.5), st.floats(0.05, 16), st.floats(0.05, 16))
-def test_a_true_claim_shows_its_compute_and_no_claim_shows_more(correlation, size, claim):
-    curve = WorkCurve(correlation)
+@given(st.floats(0, 0.5), st.floats(0, 0.5), st.floats(0.05, 16))
+def test_saturation_follows_from_the_work_of_any_size(correlation, saturation, size):
+    work = 100 * MOST_ROW_WORK * math.sqrt(saturation) * WorkCurve(correlation, saturation).work_for(size)
+    assert Vote.of("any", honest(size, work)).saturation(correlation, 100) == pytest.approx(saturation, abs=1e-9)
+
+
+@given(st.floats(0, 0.5), st.floats(0, 0.5), st.floats(0.05, 16), st.floats(0.05, 16))
+def test_a_true_claim_shows_its_compute_and_no_claim_shows_more(correlation, saturation, size, claim):
+    curve = WorkCurve(correlation, saturation)
     assert curve.compute_for(curve.work_for(size), size) == pytest.approx(size)
     assert curve.compute_for(curve.work_for(size), claim) <= size + 1e-9
 
