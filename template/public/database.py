@@ -123,8 +123,8 @@ class SubnetDatabase:
         with self._open() as database:
             return [Receipt.decode(receipt) for (receipt,) in database.execute(query, [run, uid, seat])]
 
-    def weights(self, run: str, uid: int, seat: int) -> list[tuple[int, float]]:
-        """A miner's weights, each after its round."""
-        query = f"SELECT round, weight FROM weights WHERE run = {_RUN} AND uid = ? AND seat = ? ORDER BY round"
+    def weights(self, run: str, uid: int, seat: int) -> dict[int, float]:
+        """A miner's weight after each round, to a millionth. That is finer than the chain's own, and halves a page."""
+        query = f"SELECT round, round(weight * 1e6) / 1e6 FROM weights WHERE run = {_RUN} AND uid = ? AND seat = ?"
         with self._open() as database:
-            return database.execute(query, [run, uid, seat]).fetchall()
+            return dict(database.execute(query, [run, uid, seat]))

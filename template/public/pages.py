@@ -16,7 +16,6 @@ from template.report.page import page_environment
 from template.report.wording import amount, counted, delay_notice, duration
 
 MOST_TASK_CHARTS = 12
-WEIGHT_PARTS = 10**6  # finer than the chain's own weights. All their digits would double a page.
 SHOWN_SCORES = 20
 _PAGES = page_environment("template.public", "pages")
 _PAGES.globals.update(wording=wording, counted=counted, delay_notice=delay_notice)
@@ -43,9 +42,9 @@ def task_scores(scores: Scores) -> dict[str, float]:
 
 
 def run_charts(rounds: Sequence[RoundFigures], scores: Sequence[Scores]) -> list[Chart]:
-    losses = {"loss": [(each.round, each.loss) for each in rounds if each.loss is not None]}
-    rates = {"tokens": [(each.round, round(each.tokens / took, 1)) for each, took in speeds(rounds)]}
-    merged = {"updates": [(each.round, each.merged) for each in rounds]}
+    losses = {"loss": {each.round: each.loss for each in rounds if each.loss is not None}}
+    rates = {"tokens": {each.round: round(each.tokens / took, 1) for each, took in speeds(rounds)}}
+    merged = {"updates": {each.round: each.merged for each in rounds}}
     charts = [
         Chart("Held-out loss", "In nats a token. Unknown rounds are gaps.", losses, from_zero=False),
         Chart("Tokens a second", "In the updates that were merged.", rates),
@@ -53,7 +52,7 @@ def run_charts(rounds: Sequence[RoundFigures], scores: Sequence[Scores]) -> list
     ]
     by_round = {each.round: task_scores(each) for each in scores}
     for name in list(task_scores(scores[-1]))[:MOST_TASK_CHARTS] if scores else ():
-        line = [(number, own[name]) for number, own in by_round.items() if name in own]
+        line = {number: own[name] for number, own in by_round.items() if name in own}
         charts.append(Chart(name, "As `waggle watch` measured it.", {"score": line}, from_zero=False, stride=None))
     return list(filter(None, charts))
 
@@ -77,8 +76,7 @@ def miner_page(view: View, miner: MinerStatus, database: SubnetDatabase) -> str:
     seat = (view.status.run or "", miner.uid, miner.registered_at)
     receipts = database.receipts(*seat)
     recent = [] if view.status.ended else explain.recent_receipts(reversed(receipts))
-    line = [(number, round(weight * WEIGHT_PARTS) / WEIGHT_PARTS) for number, weight in database.weights(*seat)]
-    weights = Chart("Weight", "Its share of the pay after each round.", {"weight": line})
+    weights = Chart("Weight", "Its share of the pay after each round.", {"weight": database.weights(*seat)})
     return _PAGES.get_template("miner.html").render(
         vars(view),
         root="../",

@@ -48,7 +48,8 @@ class Chart {
     const isFirst = this.json === undefined;
     this.json = json;
     this.data = JSON.parse(json);
-    this.lines = Object.entries(this.data.lines);
+    const inOrder = (line) => Object.entries(line).map(([round, value]) => [Number(round), value]); // as whole keys come
+    this.lines = Object.entries(this.data.lines).map(([name, line]) => [name, inOrder(line)]);
     this.rounds = [...new Set(this.lines.flatMap(([, points]) => points.map(([round]) => round)))].sort((a, b) => a - b);
     this.frame.ariaLabel = `${this.figure.querySelector("h2").textContent}. ${KEYS}`;
     await this.draw();

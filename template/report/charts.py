@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from template.protocol import Receipt
 
 MOST_LINES = 12
-Line = Sequence[tuple[int, float]]  # rounds in order, each with its value
+Line = Mapping[int, float]  # by round
 
 
 @dataclass(frozen=True)
@@ -44,23 +44,23 @@ def scripts() -> dict[str, bytes]:
 
 
 def _fields(events: Sequence[Mapping[str, Any]], labels: Mapping[str, str]) -> dict[str, Line]:
-    found = {name: [(e["round"], e[key]) for e in events if e.get(key) is not None] for key, name in labels.items()}
+    found = {name: {e["round"]: e[key] for e in events if e.get(key) is not None} for key, name in labels.items()}
     return {name: line for name, line in found.items() if line}
 
 
 def _best_paid(receipts: Iterable[Receipt]) -> dict[str, Line]:
-    weights = defaultdict(list)
+    weights: dict[str, dict[int, float]] = defaultdict(dict)
     for receipt in receipts:
-        weights[f"UID {receipt.uid}"].append((receipt.round, receipt.weight))
-    lines = {name: sorted(line) for name, line in weights.items()}
-    return dict(sorted(lines.items(), key=lambda item: -item[1][-1][1])[:MOST_LINES])
+        weights[f"UID {receipt.uid}"][receipt.round] = receipt.weight
+    best = sorted(weights, key=lambda name: -weights[name][max(weights[name])])
+    return {name: weights[name] for name in best[:MOST_LINES]}
 
 
 def charts_of_a_node(events: Sequence[Mapping[str, Any]], receipts: Iterable[Receipt], stride: int) -> list[Chart]:
     """Less those with nothing to show. The events are `stride` rounds apart, and the receipts in any order."""
     timed = [event for event in events if "phases" in event]
     names = sorted({name for event in timed for name in event["phases"]}, key=lambda name: (name == "wait", name))
-    phases = {name: [(event["round"], event["phases"].get(name, 0)) for event in timed] for name in names}
+    phases = {name: {event["round"]: event["phases"].get(name, 0) for event in timed} for name in names}
     losses = _fields(events, {"loss": "held out", "train_loss": "training"})
     traffic = _fields(events, {"bytes_sent": "sent", "bytes_received": "received"})
     charts = [
