@@ -209,6 +209,21 @@ def test_mix_names_a_shard_that_was_altered():
     assert not Path("out").exists()
 
 
+def test_a_mix_that_goes_on_checks_what_it_had_copied():
+    def stop(step):
+        if step.stage == "Copying" and step.done:
+            raise KeyboardInterrupt
+
+    lettered("a", 600), lettered("b", 600)
+    with pytest.raises(KeyboardInterrupt):
+        mix([("a", 1), ("b", 1)], "out", stop)
+    (copy,) = Path().glob(f".out.partial/*/shards/{(shard := Dataset.open('a').index.train[0]).digest}")
+    copy.unlink()  # it is a link to the original
+    copy.write_bytes(bytes(shard.size))
+    mix([("a", 1), ("b", 1)], "out")
+    assert Dataset.open("out").read(shard) == Dataset.open("a").read(shard)
+
+
 async def test_publishing_again_mends_the_bucket_and_names_a_shard_that_was_altered_here(minio, monkeypatch):
     for name, value in minio.new_bucket().items():
         monkeypatch.setenv(name, value)

@@ -58,7 +58,8 @@ def test_training_copies_of_a_held_out_files_records_are_taken_out(flag):
 
 
 def test_no_document_runs_on_over_a_stretch_that_was_held_out(small_job):
-    data, _ = prepared({"a.txt": "".join(f"{n:07d}\n" for n in range(40_000))}, max_length=64, held_out=0.3)
+    book = "".join(f"{n:07d}\n" for n in range(40_000))
+    data, _ = prepared({"a.txt": "so that gaps fall within rows", "b.txt": book}, max_length=64, held_out=0.3)
     for row in data.held_out(data.index.train + data.index.validation):
         for stretch in np.split(row.tokens, np.flatnonzero(row.flags == STARTS)):
             numbers = [int(word) for word in bytes(stretch[stretch < 256].tolist()).split() if len(word) == 7]

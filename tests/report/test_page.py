@@ -1,11 +1,13 @@
 """The report, as a real browser builds it."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
+from template.report.charts import Chart
 from template.report.journal import SCORES_FILE, append_lines, read_events, read_receipts
 from tests.kit import STORED, succeeded, waggle
 from tests.public.browser import SCREENS, assert_usable, browser_page, drawn, point_at
@@ -35,3 +37,8 @@ def test_the_page_stands_alone_gives_exact_values_and_keeps_a_hostile_reason_tex
         assert page.get_by_text(HOSTILE).count() == 1 and page.title() == "Waggle: node"
         assert_usable(page)
         assert page.asked == [address] and not page.faults and not page.locator("img").count()
+
+
+def test_no_name_in_a_chart_can_end_its_script():
+    written = Chart("Phases", "", {"</script><!--": {1: 0.5}}).json
+    assert "<" not in written and json.loads(written)["lines"] == {"</script><!--": {"1": 0.5}}
