@@ -279,12 +279,18 @@ class Spec(Section):
         return pinned and not local and self.data.digest is not None
 
 
-def load_spec(name: str) -> Spec:
-    """Read a TOML file, or a shipped spec by its name. Paths in it are relative to the file."""
+def spec_file(name: str) -> Path:
+    """That file, or the shipped spec of that name. Raises WaggleError."""
     shipped = {path.stem: path for path in SHIPPED.glob("*.toml")}
     path = Path(name) if Path(name).is_file() else shipped.get(name.lower())
     if path is None:
         raise WaggleError(f"{name} is neither a spec file nor a shipped run. {suggest(name, shipped)}")
+    return path
+
+
+def load_spec(name: str) -> Spec:
+    """Read a TOML file, or a shipped spec by its name. Paths in it are relative to the file."""
+    path = spec_file(name)
     if path.stat().st_size > MAX_SPEC_BYTES:
         raise WaggleError(f"{path} is over {MAX_SPEC_BYTES // 1024} KiB, the limit for a spec. Is it the right file?")
     try:

@@ -16,7 +16,7 @@ from template.operator.cards import GB
 from template.operator.fitting import Fitted
 from template.operator.planning import Forecast
 from template.report.logs import as_text
-from template.spec import SHIPPED
+from template.spec import spec_file
 
 WIDTH = 120
 WRITTEN_BY = "# Written by: "
@@ -38,8 +38,7 @@ def _text(paragraphs: Iterable[list[str]]) -> str:
 
 def source_text(name: str) -> str:
     """That of a spec that `load_spec` has read."""
-    path = Path(name) if Path(name).is_file() else SHIPPED / f"{name.lower()}.toml"
-    return path.read_text(encoding="utf-8-sig")
+    return spec_file(name).read_text(encoding="utf-8-sig")
 
 
 def _own_note(source: str) -> list[str]:
