@@ -30,6 +30,7 @@ PROBATION_TESTS = 36  # in which a newcomer may prove itself, while it is tested
 PROOF_ROUNDS = 20  # that an honest newcomer on a full subnet needs before validators give it weight
 SETTLING_ROUNDS = 3
 HARM_FACTOR = 0.5  # of the pay, for each clearly harmful update in the window
+FAILING_SHARE = 1 / 3  # of the work needed. Pay ends at about a half, so a paid miner's noise seldom takes it here.
 STRIKE_FACTOR = 0.5  # of the pay, for each strike
 FAILURE_STRIKES = 2  # for a failed test. One that passes takes one away.
 THIN_TESTS = 5  # with fewer, a shortfall of work may be luck, and counts in part
@@ -137,7 +138,7 @@ class Evidence(Record):
     size: float = _later(0.0)  # of its claim, if its work was measured
     needed: float = _later(0.0)  # the work that an honest update of that size shows
     compute: float = _later(0.0)  # that its work shows. Noise can take it under zero, or over the claim.
-    failed: bool = _later(False)  # its work was not measured, or is clearly under half of what its claim needs
+    failed: bool = _later(False)  # its work was not measured, or is clearly far under what its claim needs
 
     @property
     def significance(self) -> float:
@@ -206,7 +207,7 @@ class Yardstick:
             size=signals.size,
             needed=needed,
             compute=self.curve.compute_for(work, signals.size),
-            failed=work < min(needed / 2, needed - NOISE_ERRORS * measured.error),
+            failed=work < min(FAILING_SHARE * needed, needed - NOISE_ERRORS * measured.error),
         )
 
 

@@ -80,6 +80,10 @@ def test_a_true_claim_shows_its_compute_and_no_claim_shows_more(correlation, sat
     assert curve.compute_for(curve.work_for(size), claim) <= size + 1e-9
 
 
+def test_a_test_fails_for_next_to_no_work_and_not_at_the_edge_of_pay():
+    assert [YARDSTICK.relative(honest(work=work)).failed for work in (0, 12, 18)] == [True, True, False]
+
+
 def test_gain_beyond_enough_earns_no_more_and_little_gain_earns_less():
     low, enough, high = (standing_after([GOOD.model_copy(update={"gain": gain})]).score for gain in (0.45, 1, 5))
     assert low == pytest.approx(enough / 2) and high == enough
