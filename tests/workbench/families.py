@@ -41,7 +41,9 @@ OTHERS = {"is_decoder": True, "full_attn_idxs": [1]}
 HYBRID = {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_hidden_size": 64}
 SLIDING = {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_head_dim": 16, "unpadded_vocab_size": 700}
 INDEXER = {f"indexer_{name}": 2 for name in ("n_heads", "compress_ratio")}
+ROBERTAS = ["camembert", "data2vec-text", "roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl"]
 PARTICULAR = {  # by the config's model_type
+    **{family: {"pad_token_id": 1} for family in [*ROBERTAS, "xglm"]},  # from which their positions count
     "cpmant": {"dim_head": 16, "dim_ff": 48},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v4": {"head_dim": 16, "o_lora_rank": 8, "o_groups": 2, "index_n_heads": 2, "index_head_dim": 16},
