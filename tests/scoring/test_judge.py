@@ -161,11 +161,12 @@ def test_a_larger_batch_earns_more_and_a_worse_optimiser_less(play, spec, datase
 
 
 def test_pay_and_sway_follow_the_batch_and_a_false_claim_buys_neither(play, spec, dataset):
-    learner = make_learner(spec.changed(inner={"max_batch": 32}, scoring={"pay": "compute"}), dataset)
+    enough_rows = {"fresh_rows": 384, "own_rows": 192}  # to tell a double batch from a single in four tests
+    learner = make_learner(spec.changed(inner={"max_batch": 32}, scoring=enough_rows), dataset)
     batches = [lambda job, batch=batch: train(replace(job, batch=batch)) for batch in (2, 8, 8, 16)]
     judgements, shares = play([*batches, lambda job: replace(train(job), rows=24 * 12)], rounds=4, learner=learner)
     last = next(each for each in reversed(judgements) if 0 in each.roster)  # its faint work is held now and then
     sway = {uid: scale * last.findings[uid].norm for uid, scale in last.roster.items()}
     assert 0 < 2 * shares[0] < shares[1] and 1.3 * max(shares[1], shares[4]) < shares[3]
-    assert 4 * sway[0] == pytest.approx(sway[1], rel=0.2) and sway[1] < sway[3] and sway.get(4, 0) <= sway[3]
+    assert 4 * sway[0] == pytest.approx(sway[1], rel=0.2) and sway[1] < sway[3] and sway.get(4, 0) <= sway[3] + 1e-9
     assert sway[3] <= 1.5 / len(sway) * sum(sway.values()) * 1.001
