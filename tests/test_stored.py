@@ -216,8 +216,8 @@ def test_a_dashboards_database_opens_whole(tmp_path):
     database = SubnetDatabase(shutil.copytree(STORED.parent / "0.2.0/public", tmp_path / "public"))
     run = "e4289e3ce93154b7b032071c963375fffd007c03431ab0e6e006f4403934fde6"
     assert [each.round for each in database.rounds(run)] == [1, 2, 3]
-    weights = {r.round: r.weight for r in database.receipts(run, 3, 0)}
-    assert weights and database.weights(run, 3, 0) == pytest.approx(weights, abs=1e-6)
+    weights = {r.round: round(r.weight, 6) for r in database.receipts(run, 3, 0)}
+    assert weights and database.weights(run, 3, 0) == weights
     assert [(each.round, each.tasks) for each in database.scores(run)] == [(3, {"own": {"acc": 0.25}})]
 
 

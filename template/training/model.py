@@ -54,9 +54,14 @@ def _plain_fields(config: dict[str, Any]) -> dict[str, Any]:
     return {k: _plain_fields(v) if isinstance(v, dict) else v for k, v in config.items() if _plain(k)}
 
 
+def _config_folder(model: Model) -> Path:
+    """Of a pretrained model. Only its config.json is downloaded."""
+    return hub.download(model.hub, model.revision, ["config.json"]) if model.hub else Path(str(model.path))
+
+
 def stored_config(model: Model) -> dict[str, Any]:
-    """A pretrained model's config.json, which is all of it that is downloaded. Raises WaggleError."""
-    folder = hub.download(model.hub, model.revision, ["config.json"]) if model.hub else Path(str(model.path))
+    """A pretrained model's config.json. Raises WaggleError."""
+    folder = _config_folder(model)
     with model_errors():
         return _read_config(folder)
 
@@ -72,8 +77,7 @@ def config_of(model: Model, vocab_size: int = 0) -> "transformers.PreTrainedConf
         if model.architecture:
             base = {"vocab_size": vocab_size, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
             return configure(model.architecture, base, model.config)
-        stored = stored_config(model)
-        return configure(stored["model_type"], stored, model.config)
+        return _config_in(_config_folder(model), model)
 
 
 def model_folder(model: Model) -> Path:

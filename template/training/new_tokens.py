@@ -73,9 +73,11 @@ def untrained_tokens(folder: Path, rows: int, dataset: Dataset) -> tuple[int, ..
 
 def rows_to_train(model: Any, tokens: Sequence[int], lora: Lora) -> dict[str, list[int]]:
     """For peft: the tokens whose rows an adapter trains, by layer. A layer among the targets learns them anyway."""
+    if not tokens:
+        return {}
     ends = [model.get_input_embeddings(), model.get_output_embeddings()]
     names = [next(name for name, layer in model.named_modules() if layer is end) for end in ends]
     frozen = [name for name in names if not any(f".{name}".endswith(f".{target}") for target in lora.targets)]
     if ends[0].weight is ends[1].weight and names[0] in frozen:  # peft gives a tied head the embedding's rows
         frozen = names[:1] if frozen == names else []
-    return {name: list(tokens) for name in frozen if tokens}
+    return {name: list(tokens) for name in frozen}
