@@ -66,6 +66,10 @@ def clearly_harms(signals: Signals, reference_gain: Estimate) -> bool:
     return any(each.value < -HARM_ERRORS * each.error for each in (excess, signals.work) if each)
 
 
+def falls_far_short(work: Estimate, needed: float) -> bool:
+    return work.value < min(FAILING_SHARE * needed, needed - NOISE_ERRORS * work.error)
+
+
 class Vote(Record):
     """What one miner's test says of the cohort's work."""
 
@@ -80,6 +84,10 @@ class Vote(Record):
         if not (signals and signals.finite and (work := signals.work) and work.error):
             return None
         return cls(hotkey=hotkey, size=signals.size, work=work.value, error=work.error, likeness=signals.likeness)
+
+    def belies(self, last: Self) -> bool:
+        """Whether it would fail, held against the same miner's `last` test."""
+        return falls_far_short(Estimate(self.work, self.error), last.work * math.sqrt(self.size / last.size))
 
     @property
     def correlation(self) -> float:
@@ -207,7 +215,7 @@ class Yardstick:
             size=signals.size,
             needed=needed,
             compute=self.curve.compute_for(work, signals.size),
-            failed=work < min(FAILING_SHARE * needed, needed - NOISE_ERRORS * measured.error),
+            failed=falls_far_short(Estimate(work, measured.error), needed),
         )
 
 
@@ -351,6 +359,11 @@ class Standing(Record):
         return max(0.0, size - believed * shortfall) * (1 + counted * excess) ** 2
 
     @property
+    def has_passed(self) -> bool:
+        """Its latest test."""
+        return bool(self.rounds) and not self.rounds[-1].failed
+
+    @property
     def harms(self) -> int:
         return sum(evidence.harmful for evidence in self.rounds)
 
@@ -421,7 +434,7 @@ class Standings(Message):
     counted: int = 0  # rounds in all
     miners: dict[str, Standing] = Field(default_factory=dict)
     hotkeys: dict[str, str] = _later({})  # by the same keys
-    votes: tuple[Vote, ...] = _later(())  # of the last few paid miners to be tested, the newest first
+    votes: tuple[Vote, ...] = _later(())  # of the last few paid miners to pass a test, the newest first
 
     def of(self, miner: Neuron) -> Standing:
         return self.miners.get(_key(miner), _UNTESTED)
@@ -453,16 +466,12 @@ class Standings(Message):
         """The standings once round `number` is counted. `verdicts` and `signals` are by UID.
 
         A miner with no signals has failed its test, unless it was absent or skipped.
-        If few paid miners were tested, some that were skipped vote on the yardstick with their last tests.
         """
         shares = self.shares(miners)
         pay = {miner.hotkey: shares[miner.uid] for miner in miners}
-        votes = [vote for miner in miners if (vote := Vote.of(miner.hotkey, signals.get(miner.uid)))]
-        paid = [vote for vote in votes if pay[vote.hotkey]]
+        tests = [vote for miner in miners if (vote := Vote.of(miner.hotkey, signals.get(miner.uid)))]
         skipped = {miner.hotkey for miner in miners if verdicts.get(miner.uid) is Verdict.SKIPPED}
-        recalled = [vote for vote in self.votes if vote.hotkey in skipped]
-        votes += recalled[: max(0, LEAST_VOTES - len(paid))]
-        yardstick = Yardstick.of(reference_gain, votes, pay, spec.inner.stock_rows)
+        yardstick = Yardstick.of(reference_gain, self._voting(tests, skipped, pay), pay, spec.inner.stock_rows)
         window = spec.scoring.window
         refused = Evidence(weight=yardstick.weight if signals else 1.0, failed=True)
         before = self.following(miners)
@@ -476,9 +485,25 @@ class Standings(Message):
                 counted[_key(miner)] = standing.tested(refused, window)
             elif standing.rounds:
                 counted[_key(miner)] = standing.attending(verdict is Verdict.SKIPPED, window)
-        latest = (*paid, *recalled)[: 2 * LEAST_VOTES]
-        standings = type(self)(run=self.run, round=number, counted=self.counted + 1, miners=counted, votes=latest)
+        paid = {miner.hotkey for miner in miners if (own := counted.get(_key(miner))) and own.score and own.has_passed}
+        latest = [vote for vote in tests if vote.hotkey in paid] + [
+            vote for vote in self.votes if vote.hotkey in skipped
+        ]
+        votes = tuple(latest[: 2 * LEAST_VOTES])
+        standings = type(self)(run=self.run, round=number, counted=self.counted + 1, miners=counted, votes=votes)
         return standings.following(miners)
+
+    def _voting(self, tests: Sequence[Vote], skipped: set[str], pay: Mapping[str, float]) -> list[Vote]:
+        """The votes on a round's yardstick. Where few paid miners were tested, a fake or two must not sink it.
+
+        So a test that belies its miner's last has no vote, and earlier tests make up the number.
+        """
+        last = {vote.hotkey: vote for vote in self.votes}
+        belied = {vote.hotkey for vote in tests if vote.hotkey in last and vote.belies(last[vote.hotkey])}
+        votes = [vote for vote in tests if vote.hotkey not in belied]
+        lacking = LEAST_VOTES - sum(pay[vote.hotkey] > 0 for vote in votes)
+        recalled = [vote for vote in self.votes if vote.hotkey in skipped | belied]
+        return votes + recalled[: max(0, lacking)]
 
     def have_enough_evidence(self, window: int) -> bool:
         """Whether there is evidence enough to set weights on. A new validator holds them back until there is."""

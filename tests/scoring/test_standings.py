@@ -94,6 +94,19 @@ def test_a_miner_that_is_tested_alone_is_not_its_own_yardstick():
     assert counted(MINERS, *[alone] * 24, start=SETTLED).of(MINERS[0]).score < 1
 
 
+@pytest.mark.parametrize("start", [SETTLED, counted(MINERS, ALL_HONEST)], ids=["settled", "just paid"])
+@pytest.mark.parametrize("third", [honest(), Verdict.SKIPPED])
+def test_fakes_from_most_of_the_tested_fail_and_do_not_sink_the_yardstick(start, third):
+    standings = counted(crowd(4), {0: honest(work=0), 1: honest(work=0), 2: third, 3: honest()}, start=start)
+    scores = [standings.of(miner).score for miner in crowd(4)]
+    assert max(scores[:2]) < 1 / 4 and scores[2:] == [1, 1]
+
+
+def test_the_yardstick_follows_a_lasting_fall_in_everyones_work():
+    standings = counted(MINERS, *[dict.fromkeys(range(3), honest(work=10))] * 2, start=SETTLED)
+    assert [each.failed for each in standings.of(MINERS[0]).rounds[-2:]] == [True, False]
+
+
 def test_a_newcomer_pays_nothing_for_having_had_its_port_closed():
     rounds = [ALL_HONEST | {0: Verdict.WITHHELD}] * 5
     assert counted(MINERS, *rounds, ALL_HONEST).of(MINERS[0]).score == 1
