@@ -112,7 +112,7 @@ def cheats(
 
 
 @app.command()
-def crowd(seed: Annotated[int, typer.Option(min=0)] = 103, as_json: JsonOption = False, check: Check = False) -> None:
+def crowd(seed: Annotated[int, typer.Option(min=0)] = 106, as_json: JsonOption = False, check: Check = False) -> None:
     """Pay among 250 miners and five validators, on drawn evidence: agreement, newcomers, absence and faking."""
     from benchmarks.crowd import measure
 
