@@ -23,6 +23,7 @@ from template.trial.clock import Clock
 
 VALIDATORS = 3
 WARMING_MINERS = 4
+SOME_WORK = 2.0  # standard errors, which is half of what a miner needs to be paid
 
 
 @dataclass
@@ -87,18 +88,18 @@ class Contest:
         return decision, settlement
 
     def play(self, validators: int = VALIDATORS) -> Decision:
-        """One round. To save time, only the leader tests a cheat that it has never paid."""
+        """One round. To save time, only the leader tests a cheat that shows it no work, and that it has never paid."""
         arena = self._arena
         self.round = arena.round
         self._made = {}
         seated = {uid: player for uid, player in enumerate(self.players) if player.joins <= self.round}
         miners = [self._commit(uid, player) for uid, player in seated.items()]
         decision, leading = self._validate(0, miners, miners)
-        paid = leading.standings.shares(miners)
+        working = {miner.uid for miner in miners if leading.standings.of(miner).certainty >= SOME_WORK}
         likely = [
             miner
             for miner, player in zip(miners, seated.values(), strict=True)
-            if player.name == "honest" or paid[miner.uid] or any(weights[0] for weights in player.weights)
+            if player.name == "honest" or miner.uid in working or any(weights[0] for weights in player.weights)
         ]
         for validator in range(1, validators):
             self._validate(validator, miners, likely)
