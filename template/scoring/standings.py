@@ -486,9 +486,8 @@ class Standings(Message):
             elif standing.rounds:
                 counted[_key(miner)] = standing.attending(verdict is Verdict.SKIPPED, window)
         paid = {miner.hotkey for miner in miners if (own := counted.get(_key(miner))) and own.score and own.has_passed}
-        latest = [vote for vote in tests if vote.hotkey in paid] + [
-            vote for vote in self.votes if vote.hotkey in skipped
-        ]
+        earlier = [vote for vote in self.votes if vote.hotkey in skipped]
+        latest = [vote for vote in tests if vote.hotkey in paid] + earlier
         votes = tuple(latest[: 2 * LEAST_VOTES])
         standings = type(self)(run=self.run, round=number, counted=self.counted + 1, miners=counted, votes=votes)
         return standings.following(miners)
