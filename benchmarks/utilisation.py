@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.learners import Metered
 from benchmarks.links import Links
 from template.data.corpus import find_data
-from template.data.dataset import Dataset
+from template.data.dataset import UNSEEN_FACTOR, Dataset
 from template.devnet.faults import FaultInjector
 from template.devnet.plan import Plan
 from template.devnet.processes import DevnetMember
@@ -36,7 +36,8 @@ def _spec(scratch: Path) -> Spec:
     dataset = Dataset.open(find_data(small, None, scratch / "data"))
     rows = made_up_rows(dataset.index, SPEED * BATCH, dataset.index.max_length)
     steps = round(TIMING.blocks * BLOCK_TIME / time_step(Metered(small, dataset), rows, tries=10))
-    inner = {"steps": steps, "batch": BATCH, "max_batch": 2 * SPEED * BATCH, "lr": 3e-3}
+    max_batch = min(2 * SPEED * BATCH, dataset.train_rows // UNSEEN_FACTOR // steps)  # a fast core takes many steps
+    inner = {"steps": steps, "batch": BATCH, "max_batch": max_batch, "lr": 3e-3}
     return small.changed(inner=inner, timing=TIMING.model_dump())
 
 
