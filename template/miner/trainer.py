@@ -21,14 +21,17 @@ from template.training.learner import Halted, Learner
 from template.training.tuning import StepTime, made_up_rows, time_step
 
 TIMED_PASSES = 4  # of each rank, at most, in the step by which a miner first times itself
+TIMED_SECONDS = 1.0  # after a step this long it times no larger one, which could cost a slow device whole rounds
 
 
 def time_steps(learner: Learner, rows: Callable[[int], Sequence[Row]]) -> StepTime:
     """`rows` makes up as many as it is asked for."""
-    many = min(learner.spec.inner.max_batch, TIMED_PASSES * learner.micro_batch * learner.ranks)
-    few = min(many, learner.ranks)
-    short = time_step(learner, rows(few), tries=2)  # the first warms up
-    long = time_step(learner, rows(many), tries=2)
+    most = min(learner.spec.inner.max_batch, TIMED_PASSES * learner.micro_batch * learner.ranks)
+    few = many = min(most, learner.ranks)
+    short = long = time_step(learner, rows(few), tries=2)  # the first warms up
+    while many < most and (many == few or long < TIMED_SECONDS):
+        many = min(most, 4 * many)
+        long = time_step(learner, rows(many), tries=2)
     learner.free_memory()
     return StepTime.through(few, short, many, long)
 

@@ -1,5 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 
+from template.miner import trainer
 from template.miner.pacing import OVERFILL, Pacer
 from template.spec import Inner
 from template.training.tuning import StepTime
@@ -42,3 +45,18 @@ def test_the_batch_settles_after_any_noise_in_the_first_timing(short):
 def test_a_miner_takes_ahead_only_what_does_not_fit():
     pacer = Pacer(INNER, StepTime(1, 0.125))
     assert [pacer.steps_past(seconds, batch=64) for seconds in (1000, 200, 0)] == [0, 10, 30]
+
+
+@pytest.mark.parametrize(("row_seconds", "largest"), [(0.001, 256), (0.08, 16), (3.0, 4)])
+def test_a_miner_times_itself_on_no_larger_a_step_than_it_needs(monkeypatch, row_seconds, largest):
+    timed = []
+
+    def time_step(learner, rows, tries):
+        timed.append(len(rows))
+        return 0.01 + row_seconds * len(rows)
+
+    monkeypatch.setattr(trainer, "time_step", time_step)
+    spec = SimpleNamespace(inner=SimpleNamespace(max_batch=400))
+    learner = SimpleNamespace(spec=spec, micro_batch=64, ranks=1, free_memory=lambda: None)
+    step = trainer.time_steps(learner, range)
+    assert max(timed) == largest and (step.overhead, step.row) == pytest.approx((0.01, row_seconds))
