@@ -16,7 +16,7 @@ from template.protocol import Receipt, Verdict
 from template.scoring.judge import Decision, Settlement
 from template.scoring.measure import checked_norm
 from template.scoring.signals import Signals
-from template.scoring.standings import Evidence
+from template.scoring.yardstick import Evidence
 from template.training.job import Job, Strategy, Update, train
 from template.trial.arena import Arena
 from template.trial.clock import Clock

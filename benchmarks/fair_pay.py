@@ -19,7 +19,7 @@ from benchmarks.learners import WORKERS, Metered
 from benchmarks.tactics import SUSPECTS, Tactic, single_changes
 from template.data.dataset import Dataset
 from template.scoring.signals import Signals, usual_gain
-from template.scoring.standings import Evidence
+from template.scoring.yardstick import Evidence
 from template.spec import Spec
 from template.training.job import TRUSTED, Job, Update
 

@@ -45,6 +45,11 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
+def added_later(default: Any) -> Any:
+    """A field that earlier versions lack. It is left out at its default, so that their signatures still hold."""
+    return Field(default, exclude_if=lambda value: value == default)
+
+
 class Message(Record):
     """A record with a version, a size limit, and one encoding that its digest names."""
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from template.scoring.signals import Estimate, Signals, usual_gain
-from template.scoring.standings import FULL_GAIN, Standing, WorkCurve, Yardstick
+from template.scoring.standings import FULL_GAIN, Standing
+from template.scoring.yardstick import WorkCurve, Yardstick
 from template.spec import Scoring, load_spec
 from template.validator.weights import paid_out
 from tests.kit import ROOT

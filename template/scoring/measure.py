@@ -19,7 +19,8 @@ from template.errors import BadMessage, Setback, first_line
 from template.metagraph import Neuron
 from template.protocol import Manifest, Verdict
 from template.scoring.signals import ClaimedRows, Estimate, Evaluator, Reading, ScoringRows, Signals, Stop, never
-from template.scoring.standings import CLEAR_ERRORS, Standing, Standings
+from template.scoring.standings import Standing, Standings
+from template.scoring.yardstick import CLEAR_ERRORS
 from template.spec import Inner
 from template.training.devices import free_memory
 from template.training.learner import Learner

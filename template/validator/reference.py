@@ -12,7 +12,7 @@ from template.node.progress import KeptWork, SavedProgress, Saving, Task
 from template.node.run import Head
 from template.node.training_phase import progress_of, train_until_deadline
 from template.protocol import Count, Message
-from template.scoring.standings import weighted_median
+from template.scoring.yardstick import weighted_median
 from template.spec import Inner
 from template.training.job import Update, train
 from template.validator.budget import overrun_blocks

@@ -5,7 +5,8 @@ import math
 from template.metagraph import Neuron
 from template.protocol import Verdict
 from template.scoring.signals import Estimate, Signals
-from template.scoring.standings import Evidence, Standing, Standings
+from template.scoring.standings import Standing, Standings
+from template.scoring.yardstick import Evidence
 from template.spec import load_spec
 from tests.kit import DIGEST
 

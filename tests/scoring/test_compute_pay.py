@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from template.errors import WaggleError
 from template.scoring.judge import capped
 from template.scoring.signals import Estimate, Signals
-from template.scoring.standings import MOST_ROW_WORK, Evidence, Vote, WorkCurve, Yardstick, clearly_harms
+from template.scoring.yardstick import MOST_ROW_WORK, Evidence, Vote, WorkCurve, Yardstick, clearly_harms
 from template.spec import with_settings
 from tests.scoring.made_up import MANY_ROWS, REFERENCE, counted, crowd, evidence, honest, standing_after
 

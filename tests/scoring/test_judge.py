@@ -12,7 +12,8 @@ from template.protocol import Verdict
 from template.scoring.judge import Cohort, rosters, ruled, verdict_on_signals
 from template.scoring.measure import Finding, Refusal, Submission
 from template.scoring.signals import Estimate, Signals
-from template.scoring.standings import Evidence, Standing, Standings
+from template.scoring.standings import Standing, Standings
+from template.scoring.yardstick import Evidence
 from template.spec import load_spec
 from template.training.job import Job, train
 from tests.kit import DIGEST, make_learner

@@ -12,7 +12,8 @@ from template.protocol import Verdict
 from template.scoring.judge import HeldOut, decide, settle
 from template.scoring.measure import Measurer, Refusal, Submission, work_can_wait
 from template.scoring.signals import Estimate, Interrupted, Signals
-from template.scoring.standings import Evidence, Standing
+from template.scoring.standings import Standing
+from template.scoring.yardstick import Evidence
 from template.training.job import Job, train
 from tests.kit import make_learner
 from tests.rounds import Delivered

@@ -5,7 +5,8 @@ import pytest
 
 from template.protocol import Verdict
 from template.scoring.signals import Estimate, Signals, least_gain
-from template.scoring.standings import Standings, Yardstick, weighted_median
+from template.scoring.standings import Standings
+from template.scoring.yardstick import Yardstick, weighted_median
 from tests.scoring.made_up import RUBBISH, counted, crowd, evidence, honest, standing_after
 
 MINERS = crowd(3)

@@ -25,7 +25,8 @@ from template.errors import WaggleError
 from template.scoring.judge import HeldOut
 from template.scoring.measure import Measurer, Submission
 from template.scoring.signals import Interrupted
-from template.scoring.standings import Evidence, Standing
+from template.scoring.standings import Standing
+from template.scoring.yardstick import Evidence
 from template.settings import Compute
 from template.spec import load_spec
 from template.training import optimizers
