@@ -13,10 +13,9 @@ from pydantic import Field
 from template.metagraph import Neuron
 from template.protocol import FULL_GAIN, Count, Message, Record, Signed, Verdict, added_later
 from template.scoring.signals import NOISE_ERRORS, TINY, Estimate, Signals
-from template.scoring.yardstick import CLEAR_ERRORS, Evidence, Vote, Yardstick
+from template.scoring.yardstick import CLEAR_ERRORS, LEAST_VOTES, Evidence, Vote, Yardstick, par_of
 from template.spec import Digest, Spec
 
-LEAST_VOTES = 3  # of paid miners in a yardstick, so that none is held against itself
 PROOF_ERRORS = 4.0  # work is significant at this many standard errors above zero
 PROOF_SHARE = 0.25  # of the cohort's work
 PROBATION_TESTS = 36  # in which a newcomer may prove itself, while it is tested more often than others
@@ -79,9 +78,8 @@ class Standing(Record):
     rounds: tuple[Evidence, ...] = ()  # in which it was tested
     missed: tuple[bool, ...] = added_later(())  # for each of the latest rounds since its first test
     earlier: Pool = added_later(Pool())  # the tests that have left the window
-    probation: int = added_later(
-        PROBATION_TESTS
-    )  # the tests that it has left as a newcomer. Pay on clear proof ends them.
+    probation: int = added_later(PROBATION_TESTS)  # its tests left as a newcomer. Pay on clear proof ends them.
+    par: float = added_later(1.0)  # the cohort's fulfilment, against which its own is held
     scale: _StoredScale | None = added_later(None)
 
     def tested(self, evidence: Evidence, window: int) -> Self:
@@ -128,6 +126,11 @@ class Standing(Record):
         return math.hypot(*(evidence.error * evidence.weight for evidence in self.rounds)) / self._weight
 
     @property
+    def fulfilment(self) -> Estimate:
+        """Its work, over what each round's yardstick asked of its claim."""
+        return Estimate(self.work, self.error) * (1 / max(TINY, self._mean(lambda evidence: evidence.needed)))
+
+    @property
     def size(self) -> float:
         """What it has claimed. A miner that cuts its claim is not paid on for its old one."""
         latest = max([evidence.size for evidence in self.rounds if evidence.size][-2:], default=0.0)
@@ -164,13 +167,12 @@ class Standing(Record):
         claims too much, as that lowers the yardstick.
         """
         size = self.size
-        needed = max(TINY, self._mean(lambda evidence: evidence.needed))
-        error = self.error / needed
-        shown = self._mean(lambda evidence: evidence.compute)
-        shortfall = _beyond_luck(size - shown, LUCK_ERRORS * 2 * error * size)  # compute goes as the square of work
+        fulfilment = self.fulfilment * (1 / self.par)
+        shown = self._mean(lambda evidence: evidence.compute) / self.par**2  # compute goes as the square of work
+        shortfall = _beyond_luck(size - shown, LUCK_ERRORS * 2 * fulfilment.error * size)
         believed = min(1.0, (self.earlier.rounds + len(self.rounds) + 1) / (THIN_TESTS + 1))
-        surplus = self.work / needed - 1
-        excess = _beyond_luck(surplus, NOISE_ERRORS * error)
+        surplus = fulfilment.value - 1
+        excess = _beyond_luck(surplus, NOISE_ERRORS * fulfilment.error)
         counted = min(1.0, max(0.0, (surplus - HONEST_EXCESS) / (WHOLE_EXCESS - HONEST_EXCESS)))
         return max(0.0, size - believed * shortfall) * (1 + counted * excess) ** 2
 
@@ -283,14 +285,13 @@ class Standings(Message):
 
         A miner with no signals has failed its test, unless it was absent or skipped.
         """
-        shares = self.shares(miners)
-        pay = {miner.hotkey: shares[miner.uid] for miner in miners}
+        before = self.following(miners)._at(par=1.0)  # so that par cannot feed on its own effect
+        pay = {miner.hotkey: before.of(miner).score for miner in miners}
         tests = [vote for miner in miners if (vote := Vote.of(miner.hotkey, signals.get(miner.uid)))]
         skipped = {miner.hotkey for miner in miners if verdicts.get(miner.uid) is Verdict.SKIPPED}
         yardstick = Yardstick.of(reference_gain, self._voting(tests, skipped, pay), pay, spec.inner.stock_rows)
         window = spec.scoring.window
         refused = Evidence(weight=yardstick.weight if signals else 1.0, failed=True)
-        before = self.following(miners)
         counted = {}
         for miner in miners:
             standing = before.of(miner)
@@ -301,12 +302,24 @@ class Standings(Message):
                 counted[_key(miner)] = standing.tested(refused, window)
             elif standing.rounds:
                 counted[_key(miner)] = standing.attending(verdict is Verdict.SKIPPED, window)
-        paid = {miner.hotkey for miner in miners if (own := counted.get(_key(miner))) and own.score and own.has_passed}
+        standings = type(self)(run=self.run, round=number, counted=self.counted + 1, miners=counted).following(miners)
         earlier = [vote for vote in self.votes if vote.hotkey in skipped]
-        latest = [vote for vote in tests if vote.hotkey in paid] + earlier
-        votes = tuple(latest[: 2 * LEAST_VOTES])
-        standings = type(self)(run=self.run, round=number, counted=self.counted + 1, miners=counted, votes=votes)
-        return standings.following(miners)
+        return standings._keeping(tests, earlier)._at(standings._par())
+
+    def _par(self) -> float:
+        """Miners weigh as they do in a round's yardstick."""
+        paid = [standing for standing in self.miners.values() if standing.score]
+        return par_of([each.fulfilment for each in paid], [each.score / max(1.0, each.size) for each in paid])
+
+    def _at(self, par: float) -> Self:
+        miners = {key: standing.model_copy(update={"par": par}) for key, standing in self.miners.items()}
+        return self.model_copy(update={"miners": miners})
+
+    def _keeping(self, tests: Sequence[Vote], earlier: Sequence[Vote]) -> Self:
+        """With the votes that later rounds may recall: those of paid miners that have just passed, then `earlier`."""
+        paid = {self.hotkeys[key] for key, standing in self.miners.items() if standing.score and standing.has_passed}
+        latest = [*(vote for vote in tests if vote.hotkey in paid), *earlier]
+        return self.model_copy(update={"votes": tuple(latest[: 2 * LEAST_VOTES])})
 
     def _voting(self, tests: Sequence[Vote], skipped: set[str], pay: Mapping[str, float]) -> list[Vote]:
         """The votes on a round's yardstick. Where few paid miners were tested, a fake or two must not sink it.

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
+
 from template.protocol import Record, added_later
 from template.scoring.signals import NOISE_ERRORS, TINY, Estimate, Signals, usual_gain
 
@@ -18,6 +20,9 @@ MOST_CORRELATION = 0.5  # of two stock updates. Near 1, work would say nothing o
 MOST_ROW_WORK = 1.1  # that one row could show, if it were all that an update had learned
 MOST_SATURATION = 0.5  # near 1, a false claim would cost nothing
 FAILING_SHARE = 1 / 3  # of the work needed. Pay ends at about a half, so a paid miner's noise seldom takes it here.
+LEAST_VOTES = 3  # of paid miners in a yardstick, so that none is held against itself
+ALIKE_SPREAD = 0.04  # of the work of miners that train alike, apart from noise
+PARS = np.linspace(0.9, 1.5, 121)  # among which the cohort's is sought
 
 
 def weighted_median(values: Sequence[float], weights: Sequence[float]) -> float:
@@ -30,6 +35,20 @@ def weighted_median(values: Sequence[float], weights: Sequence[float]) -> float:
         if below > half:
             return value
     raise ValueError("the median of nothing")
+
+
+def par_of(fulfilments: Sequence[Estimate], weights: Sequence[float]) -> float:
+    """The share of the needed work that the heaviest group of like miners shows, or 1 if that is less.
+
+    Claims that are too large sink each round's median. But they differ, and miners that claim the truth show the same.
+    So this is the mode, which holds while those are the heaviest group, though they are under half.
+    """
+    values = np.array([each.value for each in fulfilments])
+    spreads = np.hypot([each.error for each in fulfilments], ALIKE_SPREAD)
+    nearness = np.exp(-(((PARS[:, None] - values) / spreads) ** 2) / 2)  # of each miner to each par
+    mode = (nearness @ np.array(weights)).argmax()
+    is_a_group = nearness[mode].sum() > LEAST_VOTES - 1
+    return max(1.0, float(PARS[mode])) if is_a_group else 1.0
 
 
 def clearly_harms(signals: Signals, reference_gain: Estimate) -> bool:

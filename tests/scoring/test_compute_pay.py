@@ -41,6 +41,18 @@ def test_a_majority_that_claims_double_gains_next_to_nothing():
     assert max(false) < 1.05 * true
 
 
+def test_a_majority_of_unlike_false_claims_gains_nothing_while_the_true_ones_are_the_largest_group():
+    claims = [1] * 4 + [1.25] * 3 + [1.5, 1.5, 2, 2]
+    true, *others = shares_of([honest(claim, work=40, error=1) for claim in claims])
+    assert max(others) < 1.05 * true
+
+
+@pytest.mark.parametrize("works", [[40] * 4 + [48] * 3, [40, 40, 40, 48, 48, 30, 30], [30, 40, 48]])
+def test_a_few_that_show_more_work_for_their_rows_cost_a_true_claim_nothing(works):
+    shares = dict(zip(works, shares_of([honest(work=work, error=1) for work in works]), strict=True))
+    assert shares[40] == pytest.approx(shares[48], rel=0.01)
+
+
 @pytest.mark.parametrize("size", [1, 2, 8])
 def test_the_correlation_of_stock_updates_follows_from_the_cosine_of_any_mean_of_them(size):
     noise = torch.randn(size + 2, 200_000, generator=torch.Generator().manual_seed(size))
