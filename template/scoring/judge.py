@@ -13,7 +13,7 @@ from template.protocol import Verdict
 from template.scoring.measure import Finding, Measured, RoundInputs, gains_clearly, is_convincing
 from template.scoring.signals import NOISE_ERRORS, Estimate, Signals, improvement
 from template.scoring.standings import Standing, Standings
-from template.spec import Inner, Spec
+from template.spec import Spec
 from template.training.learner import Learner, Losses
 
 LEAST_COSINE = -0.1  # with the reference, of an update that is merged
@@ -83,6 +83,10 @@ class Cohort:
         if self.anyone_proven:
             return standing.proven
         return convincing or not self.anyone_convincing
+
+    def weight_of(self, standing: Standing, claim: float) -> float:
+        """In the average: its claim, as far as its standing bears that out. While no one is proven, claims are all."""
+        return min(claim, standing.merge_weight) if self.anyone_proven else claim
 
 
 def verdict_of(signals: Signals, cosine: float, standing: Standing, cohort: Cohort) -> Ruling:
@@ -200,10 +204,9 @@ def _ruled(measured: Measured, standing: Mapping[int, Standing]) -> tuple[dict[i
     return {uid: ruled(finding, standing[uid], cohort) for uid, finding in measured.findings.items()}, cohort
 
 
-def _roster(measured: Measured, members: Mapping[int, Standing], length: float, inner: Inner) -> dict[int, float]:
-    """Each member's scale in the average. An update weighs what it claims, as far as its standing bears that out."""
-    claims = {uid: inner.size_of(len(measured.submissions[uid].claimed)) for uid in members}
-    weights = capped({uid: min(members[uid].merge_weight, claims[uid]) for uid in members})
+def _roster(measured: Measured, members: Mapping[int, float], length: float) -> dict[int, float]:
+    """Each member's scale in the average, from its weight."""
+    weights = capped(members)
     total = sum(weights.values()) / length
     return {uid: measured.scales[uid] * weights[uid] / total for uid in members}
 
@@ -215,8 +218,9 @@ def decide(
     standings = _counted(inputs, measured, spec)
     standing = {miner.uid: standings.of(miner) for miner in inputs.miners}
     findings, cohort = _ruled(measured, standing)
+    claims = {uid: spec.inner.size_of(len(submission.claimed)) for uid, submission in measured.submissions.items()}
     for members, length in rosters(findings, standing, cohort):
-        roster = _roster(measured, {uid: standing[uid] for uid in members}, length, spec.inner)
+        roster = _roster(measured, {uid: cohort.weight_of(standing[uid], claims[uid]) for uid in members}, length)
         averaged = inputs.layout.reduce_all([measured.submissions[uid].part for uid in roster], list(roster.values()))
         state = inputs.state.step(averaged, spec.outer, inputs.round)
         fall, loss = held_out.fall(inputs.state, state, measured.precision)

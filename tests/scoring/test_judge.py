@@ -18,6 +18,7 @@ from template.spec import load_spec
 from template.training.job import Job, train
 from tests.kit import DIGEST, make_learner
 from tests.rounds import Delivered
+from tests.scoring.made_up import REFERENCE, evidence, standing_after
 
 
 @pytest.fixture(scope="module")
@@ -159,6 +160,14 @@ def test_a_larger_batch_earns_more_and_a_worse_optimiser_less(play, spec, datase
     adam = make_learner(spec.changed(inner={"optimizer": "adamw"}), dataset)
     _, shares = play([train, lambda j: train(replace(j, batch=16)), lambda j: train(replace(j, learner=adam))], 4)
     assert shares[1] > 1.2 * shares[0] > 1.5 * shares[2]
+
+
+def test_claims_weigh_in_full_only_while_no_one_is_proven():
+    proven = standing_after([evidence()] * 12)
+    opening, later = (Cohort.of(REFERENCE, [], others) for others in ([Standing()], [Standing(), proven]))
+    assert [opening.weight_of(Standing(), claim) for claim in (0.25, 4)] == [0.25, 4]
+    assert [later.weight_of(Standing(), claim) for claim in (0.25, 4)] == [0.25, 0.5]
+    assert later.weight_of(proven, 4) == pytest.approx(1, rel=0.1)
 
 
 def test_pay_and_sway_follow_the_batch_and_a_false_claim_buys_neither(play, spec, dataset):
