@@ -203,7 +203,8 @@ class Standing(Record):
 
     @property
     def _paid_for(self) -> str:
-        words = [f"{self.compute:.2f} of a stock miner's compute and {self.gain:.2f} of the usual gain"]
+        at_par = f" at a par of {self.par:.2f}" * (self.par > 1 and self.compute < self.size)
+        words = [f"{self.compute:.2f} of a stock miner's compute{at_par} and {self.gain:.2f} of the usual gain"]
         words += [f"in {self.missed.count(False)} of {len(self.missed)} rounds"] * any(self.missed)
         words += [f"halved for each harmful update ({self.harms})"] * bool(self.harms)
         words += [f"halved for each strike from failed tests ({self.strikes})"] * bool(self.strikes)

@@ -57,7 +57,7 @@ def receipt_for(entry: Entry, settlement: Settlement, tally: Tally, share: float
         hotkey=entry.miner.hotkey,
         peer_id=entry.peer.peer_id if entry.peer else None,
         verdict=finding.verdict,
-        reason=f"{finding.reason[:300]}; {standing.pay_reason}",
+        reason=f"{finding.reason[:280]}; {standing.pay_reason}",
         manifest=entry.digest,
         rows=entry.manifest.rows if entry.manifest else None,
         norm=finding.norm,

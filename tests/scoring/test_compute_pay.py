@@ -43,8 +43,11 @@ def test_a_majority_that_claims_double_gains_next_to_nothing():
 
 def test_a_majority_of_unlike_false_claims_gains_nothing_while_the_true_ones_are_the_largest_group():
     claims = [1] * 4 + [1.25] * 3 + [1.5, 1.5, 2, 2]
-    true, *others = shares_of([honest(claim, work=40, error=1) for claim in claims])
-    assert max(others) < 1.05 * true
+    miners = crowd(len(claims))
+    standings = counted(miners, *[dict(enumerate(honest(claim, work=40, error=1) for claim in claims))] * 12)
+    true, *others = map(standings.of, miners)
+    assert max(other.score for other in others) < 1.05 * true.score
+    assert "at a par of 1.11" in others[3].pay_reason and "par" not in true.pay_reason
 
 
 @pytest.mark.parametrize("works", [[40] * 4 + [48] * 3, [40, 40, 40, 48, 48, 30, 30], [30, 40, 48]])
