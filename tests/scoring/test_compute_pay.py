@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from template.errors import WaggleError
 from template.scoring.judge import capped
 from template.scoring.signals import Estimate, Signals
-from template.scoring.yardstick import MOST_ROW_WORK, Evidence, Vote, WorkCurve, Yardstick, clearly_harms
+from template.scoring.yardstick import MOST_ROW_WORK, Evidence, Vote, WorkCurve, Yardstick, clearly_harms, par_of
 from template.spec import with_settings
 from tests.scoring.made_up import MANY_ROWS, REFERENCE, counted, crowd, evidence, honest, standing_after
 
@@ -54,6 +54,18 @@ def test_a_majority_of_unlike_false_claims_gains_nothing_while_the_true_ones_are
 def test_a_few_that_show_more_work_for_their_rows_cost_a_true_claim_nothing(works):
     shares = dict(zip(works, shares_of([honest(work=work, error=1) for work in works]), strict=True))
     assert shares[40] == pytest.approx(shares[48], rel=0.01)
+
+
+@pytest.mark.parametrize(("fulfilments", "par"), [([1.2] * 3, 1.2), ([1.2] * 2, 1), ([0.95] * 3, 1)])
+def test_par_takes_three_like_miners_and_never_asks_for_less_work(fulfilments, par):
+    assert par_of([Estimate(each, 0.01) for each in fulfilments], [1] * len(fulfilments)) == pytest.approx(par)
+
+
+def test_one_rounds_par_has_no_say_in_the_next():
+    outcomes = dict(enumerate(honest(work=work, error=1) for work in [40] * 4 + [48] * 3))
+    miners = crowd(len(outcomes))
+    settled = counted(miners, *[outcomes] * 12)
+    assert counted(miners, outcomes, start=settled._at(1.18)) == counted(miners, outcomes, start=settled)
 
 
 @pytest.mark.parametrize("size", [1, 2, 8])
