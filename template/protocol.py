@@ -395,7 +395,7 @@ class Receipt(Signed):
     mean_work: float
     proven: bool
     weight: float = Field(ge=0, le=1)
-    precision: Literal["fp32", "fp16", "bf16"] | None = Field(None, exclude_if=lambda precision: precision is None)
+    precision: Literal["fp32", "fp16", "bf16"] | None = added_later(None)
     likeness: float | None = Field(None, ge=-1, le=1, exclude_if=lambda likeness: likeness is None)
 
 
@@ -481,8 +481,8 @@ class Request(Message):
     charter: str | None = None  # the owner's offer to a validator, as it was signed
     blob: Digest | None = None
     first_part: bool = False  # in place of `blob`, which is a manifest, the first part that it names
-    held_out: Digest | None = Field(None, exclude_if=lambda digest: not digest)  # a shard, which `blob` never gives
-    take_held_out: Digest | None = Field(None, exclude_if=lambda digest: not digest)  # one to ask the caller for
+    held_out: Digest | None = added_later(None)  # a shard, which `blob` never gives
+    take_held_out: Digest | None = added_later(None)  # one to ask the caller for
     receipt: tuple[Count, Uid] | None = None  # by round and UID
     dial_back: int | None = Field(None, ge=1, le=65535)  # a port, at the address from which the caller came
     survey: Survey | None = None
